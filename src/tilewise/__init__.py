@@ -1,0 +1,20 @@
+"""Exact attention for PyTorch, written in Triton and Gluon."""
+
+from tilewise._api.cached import cached_attention
+from tilewise._api.dense import attention
+from tilewise._api.explain import Explanation, explain
+from tilewise._api.fp8 import quantize_fp8
+from tilewise._api.merge import merge_attention
+from tilewise._api.varlen import varlen_attention
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "attention",
+    "cached_attention",
+    "explain",
+    "merge_attention",
+    "quantize_fp8",
+    "varlen_attention",
+]

@@ -1,0 +1,133 @@
+"""Attention over a batch of equally long sequences."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tilewise import _ops
+from tilewise._api import arguments
+from tilewise._api.arguments import DENSE, BackendName, Window, optional_float, optional_tensor, scale_tensor
+from tilewise._api.fp8 import quantize_fp8
+from tilewise._problem import HALF_DTYPES, Options, Tensors
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    precision: Literal["fp8"] | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: BackendName | None = None,
+) -> Any:
+    """Exact softmax attention, without ever storing the scores.
+
+    Args:
+        q: (batch, heads, queries, dim), with any strides.
+        k: (batch, kv_heads, keys, dim), where kv_heads divides heads.
+        v: (batch, kv_heads, keys, v_dim).
+        causal: Hides the keys after the diagonal, which ends at the last query and the last key.
+        scale: Multiplies q·k. The default is 1/sqrt(dim).
+        window: (left, right), the keys seen on each side of the diagonal. None on a side is no limit.
+        softcap: Turns each scaled score s into softcap * tanh(s / softcap).
+        alibi_slopes: (heads,) or (batch, heads). A score loses the slope times its distance from the diagonal.
+        sinks: (heads,). One more score in each row's softmax, with no value behind it.
+        mask: Boolean, broadcast to (batch, heads, queries, keys). True means seen.
+        bias: Added to the scores after the softcap, broadcast like mask.
+        dropout_p: The share of weights dropped. It follows torch's generator.
+        q_scale: For FP8 q, what its elements are multiplied by; see `quantize_fp8`. Likewise k_scale and v_scale.
+        precision: "fp8" rotates and quantises 16-bit q and k before their product.
+        deterministic: Makes gradients the same, bit for bit, on every run.
+        return_lse: Also returns each row's log-sum-exp: (batch, heads, queries), float32, natural log.
+        backend: Insists on one backend. By default the fastest that takes the call runs it.
+
+    Returns:
+        (batch, heads, queries, v_dim) in q's memory order, or that and the log-sum-exp. A row that sees no key
+        gives zeros, and a log-sum-exp of -inf.
+    """
+    tensors, options = gather(
+        q, k, v, causal, scale, window, softcap, alibi_slopes, sinks, mask, bias, dropout_p,
+        q_scale, k_scale, v_scale, precision, deterministic, return_lse, backend,
+    )  # fmt: skip
+    out, stats = _ops.attend(tensors, options)
+    return (out, stats[0]) if return_lse and stats is not None else out
+
+
+def gather(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    precision: str | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: str | None = None,
+    draw_seed: bool = True,
+) -> tuple[Tensors, Options]:
+    """The arguments of `attention` as the layers below take them."""
+    arguments.check_rank("q", q, DENSE)
+    arguments.check_rank("k", k, DENSE)
+    arguments.check_rank("v", v, DENSE)
+    q, k, v = arguments.autocast(q, k, v)
+    if precision is not None:
+        _check_precision(precision, q, k, v, q_scale is not None or k_scale is not None)
+        q, q_scale = quantize_fp8(q, rotate=True)
+        k, k_scale = quantize_fp8(k, rotate=True)
+    dropout_p = optional_float("dropout_p", dropout_p) or 0.0
+    tensors = Tensors(
+        q,
+        k,
+        v,
+        optional_tensor("bias", bias),
+        optional_tensor("sinks", sinks),
+        optional_tensor("mask", mask),
+        optional_tensor("alibi_slopes", alibi_slopes),
+        arguments.dropout_seed(dropout_p, q) if draw_seed else None,
+    )
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        tensors = Tensors(
+            *tensors[:-3],
+            scale_tensor("q_scale", q_scale, q),
+            scale_tensor("k_scale", k_scale, q),
+            scale_tensor("v_scale", v_scale, q),
+        )
+    left, right = arguments.window_sides(window)
+    scale, softcap = optional_float("scale", scale), optional_float("softcap", softcap)
+    planes = arguments.stat_planes(tensors, return_lse)
+    return tensors, Options(bool(causal), left, right, scale, softcap, dropout_p, bool(deterministic), backend, planes)
+
+
+def _check_precision(precision: str, q: Tensor, k: Tensor, v: Tensor, has_scales: bool) -> None:
+    if precision != "fp8":
+        raise ValueError(f"precision is {precision!r}; use 'fp8', or None for the inputs' own")
+    if q.dtype not in HALF_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+        raise TypeError(f"precision='fp8' got {q.dtype}, {k.dtype} and {v.dtype}; cast q, k and v to one 16-bit dtype")
+    if has_scales:
+        raise ValueError("precision='fp8' takes its scales from the data; leave q_scale and k_scale unset")
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
+        arguments.refuse_gradient("precision='fp8'")

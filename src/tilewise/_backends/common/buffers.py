@@ -1,0 +1,46 @@
+"""The tensors that a call returns. Real and traced calls allocate them here, so their strides agree."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tilewise._problem import NO_STATS, SCALE_BLOCK, Problem
+
+
+def strides_in_order_of(like: Tensor, width: int) -> tuple[int, ...]:
+    """Dense strides for a tensor of `like`'s batch, heads and seq, which keep those three in `like`'s order."""
+    strided = [axis for axis in range(3) if like.stride(axis) != 0]
+    by_stride = iter(sorted(strided, key=lambda axis: -like.stride(axis)))
+    order = [next(by_stride) if axis in strided else axis for axis in range(3)]
+    strides, step = [0, 0, 0, 1], width
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * torch.sym_max(like.shape[axis], 1)
+    return tuple(strides)
+
+
+def allocator(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
+    """Makes new tensors in `like`'s memory order, and keeps no reference to it."""
+    width = like.shape[3] if width is None else width
+    shape, strides = (*like.shape[:3], width), strides_in_order_of(like, width)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype or like.dtype, device=like.device)
+
+
+def empty_in_order_of(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    return allocator(like, width, dtype)()
+
+
+def plan_outputs(problem: Problem, q: Tensor) -> Callable[[], tuple[Tensor, Tensor | None]]:
+    """Makes a forward pass's output, and its row statistics if it has any."""
+    new_out = allocator(q, problem.v_dim, problem.out_dtype)
+    if problem.stat_planes == NO_STATS:
+        return lambda: (new_out(), None)
+    new_stats = functools.partial(torch.empty, problem.stats_shape, dtype=problem.stats_dtype, device=problem.device)
+    return lambda: (new_out(), new_stats())
+
+
+def quantized_buffers(x: Tensor, dtype: torch.dtype, by_block: bool) -> tuple[Tensor, Tensor]:
+    blocks = [(x.shape[2] + SCALE_BLOCK - 1) // SCALE_BLOCK] if by_block else []
+    return empty_in_order_of(x, dtype=dtype), x.new_empty((*x.shape[:2], *blocks), dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""The `torch` backend: tiled attention in plain PyTorch, for any device."""

@@ -1,0 +1,76 @@
+"""Textbook attention: the oracle of the tests and the benchmark. It shares no code with the backends."""
+
+import torch
+from torch import Tensor
+
+
+def reference_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_factors: Tensor | None = None,
+    rows: Tensor | None = None,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, with every step rounded to `dtype`. Differentiable.
+
+    The options are those of `tilewise.attention`. `dropout_factors` multiplies the weights. `rows` picks the queries
+    to compute, for lengths at which all the scores would not fit.
+    """
+    shape = (*q.shape[:3], k.shape[2])
+    rows = torch.arange(q.shape[2], device=q.device) if rows is None else rows
+    distance = torch.arange(k.shape[2], device=q.device) - (rows[:, None] + k.shape[2] - q.shape[2])
+    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
+
+    scores = q.to(dtype)[:, :, rows] @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes.double()[..., None, None] * distance.abs()).to(dtype)
+    if bias is not None:
+        scores = scores + bias.to(dtype).expand(shape)[:, :, rows]
+
+    left, right = window or (None, None)
+    seen = torch.ones_like(distance, dtype=torch.bool)
+    if left is not None:
+        seen &= distance >= -left
+    if causal or right is not None:
+        seen &= distance <= (0 if causal or right is None else right)
+    if mask is not None:
+        seen = seen & mask.expand(shape)[:, :, rows]
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)], 3)
+
+    blind = scores.isneginf().all(3, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    weights = scores.softmax(3).masked_fill(blind, 0)[..., : k.shape[2]]
+    if dropout_factors is not None:
+        weights = weights * dropout_factors.to(dtype)[:, :, rows]
+    return weights @ v, scores.logsumexp(3).masked_fill(blind.squeeze(3), -torch.inf)
+
+
+def largest_error(found: Tensor, exact: Tensor) -> float:
+    """The largest absolute difference. Equal infinities count as no difference, and NaN as an infinite one."""
+    found = found.detach().double()
+    difference = (found - exact.detach()).abs().masked_fill(found == exact, 0).nan_to_num(torch.inf, torch.inf)
+    return difference.max().item() if difference.numel() else 0.0
+
+
+def allowed_error(exact: Tensor, plain: Tensor) -> float:
+    """Twice the error of plain attention in its dtype, plus one rounding step of the largest result."""
+    finite = exact.detach()[exact.isfinite()]
+    largest = finite.abs().max().item() if finite.numel() else 0.0
+    allowed = 2 * largest_error(plain, exact) + torch.finfo(plain.dtype).eps * largest
+    if allowed == torch.inf:
+        raise ValueError("plain attention overflowed, so its error bounds nothing; compare with a fixed tolerance")
+    return allowed
