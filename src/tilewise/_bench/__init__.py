@@ -1,0 +1,1 @@
+"""Measuring: workloads, contenders, checking, timing, result files, tables and plots."""

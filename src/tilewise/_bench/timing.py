@@ -1,0 +1,126 @@
+"""Times functions side by side, in interleaved rounds, so that clocks and heat treat them alike."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Function = Callable[[], object]
+# Runs one round, and returns the milliseconds that a call took.
+Timer = Callable[[], float]
+
+ROUNDS = 3
+BUDGET_MS = 12.0
+REST_S = 0.01
+CALLS_PER_GRAPH = 8
+# The driver queues about a thousand launches. Past that the host waits for the GPU, and host time is not its own.
+_MAX_CALLS = 200
+
+
+def race(
+    functions: Mapping[str, Function],
+    device: torch.device | str,
+    *,
+    rounds: int = ROUNDS,
+    budget_ms: float = BUDGET_MS,
+    rest_s: float = REST_S,
+    graph: bool = False,
+) -> dict[str, float]:
+    """Median milliseconds a call, by name. `graph` replays a CUDA graph, which leaves host time out."""
+    graph_calls = CALLS_PER_GRAPH if graph else 0
+    timers = {name: timer(f, device, budget_ms=budget_ms, graph_calls=graph_calls) for name, f in functions.items()}
+    return interleave(timers, rounds=rounds, rest_s=rest_s)
+
+
+def interleave(
+    timers: Mapping[str, Timer], *, rounds: int = ROUNDS, rest_s: float = REST_S, first: int = 0
+) -> dict[str, float]:
+    """Each timer's median. Every round starts one name later, from `first`, so that none always runs coolest."""
+    names = list(timers)
+    seen: dict[str, list[float]] = {name: [] for name in names}
+    for start in range(first, first + rounds):
+        for place in range(len(names)):
+            name = names[(start + place) % len(names)]
+            time.sleep(rest_s)
+            seen[name].append(timers[name]())
+    return {name: statistics.median(times) for name, times in seen.items()}
+
+
+def timer(
+    function: Function,
+    device: torch.device | str,
+    *,
+    budget_ms: float = BUDGET_MS,
+    graph_calls: int = 0,
+    host: bool = False,
+) -> Timer:
+    """Warms a function up, and fits a round to the budget.
+
+    On a GPU, `graph_calls` captures that many calls in a CUDA graph and times its replay, and `host` times how long
+    the calls take to return, not to finish.
+    """
+    on_gpu = torch.device(device).type == "cuda"
+    clock = _wall_ms if not on_gpu else _host_ms if host else _gpu_ms
+    function()
+    calls_per_step = 1
+    if on_gpu and graph_calls:
+        function, calls_per_step = _capture(function, graph_calls).replay, graph_calls
+        function()
+    step_ms = max(clock(function, 1), 1e-4)
+    steps = min(math.ceil(budget_ms / step_ms), _MAX_CALLS)
+
+    def one_round() -> float:
+        # An untimed step keeps the GPU busy while the first timed one is launched. A long step does not need it.
+        if steps > 1:
+            function()
+        return clock(function, steps) / calls_per_step
+
+    return one_round
+
+
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device_index)
+
+
+def _capture(function: Function, calls: int) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, this restores the stream when a function cannot be captured."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        function()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            for _ in range(calls):
+                function()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _gpu_ms(function: Function, calls: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(calls):
+        function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls
+
+
+def _wall_ms(function: Function, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
+def _host_ms(function: Function, calls: int) -> float:
+    torch.cuda.synchronize()
+    elapsed = _wall_ms(function, calls)
+    torch.cuda.synchronize()
+    return elapsed
