@@ -5,7 +5,9 @@ from tilewise._api.dense import attention
 from tilewise._api.explain import Explanation, explain
 from tilewise._api.fp8 import quantize_fp8
 from tilewise._api.merge import merge_attention
+from tilewise._api.sdpa import scaled_dot_product_attention
 from tilewise._api.varlen import varlen_attention
+from tilewise.compat._replace_sdpa import replace_sdpa
 
 __version__ = "0.1.0"
 
@@ -16,5 +18,7 @@ __all__ = [
     "explain",
     "merge_attention",
     "quantize_fp8",
+    "replace_sdpa",
+    "scaled_dot_product_attention",
     "varlen_attention",
 ]

@@ -1,0 +1,75 @@
+"""Puts our attention behind torch's own SDPA operator for a while.
+
+The operator is replaced in torch's dispatcher. Patching `torch.nn.functional` would miss a name that was imported
+earlier, and a TorchFunctionMode would slow every other operator and miss the call inside nn.MultiheadAttention.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import checkpoint
+
+from tilewise._api.sdpa import scaled_dot_product_attention
+
+# The autograd keys serve ordinary calls, and the plain ones serve inference mode.
+_DISPATCH_KEYS = ("AutogradCUDA", "AutogradCPU", "CUDA", "CPU")
+
+_lock = threading.Lock()
+_open_blocks = 0
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def replace_sdpa() -> Iterator[None]:
+    """Inside this block, every call of torch's scaled_dot_product_attention runs on tilewise, in every thread.
+
+    It nests, and works as a decorator. What `torch.utils.checkpoint` runs inside it is recomputed on tilewise too,
+    wherever the backward pass is called. A compiled function keeps the attention that it was compiled with.
+    """
+    global _open_blocks, _undo
+    with _lock:
+        if _open_blocks == 0:
+            _undo = _replace()
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+            if _open_blocks == 0:
+                _undo.close()
+
+
+def _replace() -> contextlib.ExitStack:
+    with contextlib.ExitStack() as undo:
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(library._destroy)
+        for key in _DISPATCH_KEYS:
+            library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+
+        # At inference, torch's transformer layers have a fused path that never calls the operator.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+
+        # The compiler's disk cache cannot see the replacement, and would hand either graph to the other's caller.
+        config = torch.compiler.config
+        _set(undo, config, "cache_key_tag", config.cache_key_tag + "tilewise")
+
+        # A recomputation with torch's kernel would save other tensors and drop other weights than the forward pass.
+        frame, reentrant = checkpoint._CheckpointFrame, checkpoint.CheckpointFunction
+        _set(undo, frame, "__init__", _replacing_in_callback(frame.__init__))
+        _set(undo, reentrant, "forward", staticmethod(_replacing_in_callback(reentrant.forward)))
+        return undo.pop_all()
+
+
+def _set(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, vars(owner)[name] if isinstance(owner, type) else getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _replacing_in_callback(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Both kinds of checkpoint get the function to run again as the argument after their own state."""
+    return lambda state, callback, *rest, **named: method(state, replace_sdpa()(callback), *rest, **named)

@@ -1,0 +1,226 @@
+"""flash-attn 2's attention calls. docs/adapters.md lists what differs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise._api.arguments import Window, optional_tensor
+from tilewise._api.dense import attention
+from tilewise._api.varlen import varlen_attention
+from tilewise.compat._flash import attend_to_cache, heads_first, score_options, unstack, with_their_names
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+@with_their_names()
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`tilewise.attention` on (batch, seq, heads, dim).
+
+    With return_attn_probs it gives the output, the log-sum-exp, and an empty tensor in place of the dropout mask.
+    """
+    found = attention(
+        heads_first("q", q),
+        heads_first("k", k),
+        heads_first("v", v),
+        dropout_p=dropout_p,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+        **score_options(softmax_scale, causal, window_size, softcap),
+    )
+    return _with_probs(found[0].transpose(1, 2), found[1]) if return_attn_probs else found.transpose(1, 2)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with kv as (batch, seq, 2, kv_heads, dim)."""
+    k, v = unstack("kv", kv, 2, "batch, seq")
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with qkv as (batch, seq, 3, heads, dim)."""
+    q, k, v = unstack("qkv", qkv, 3, "batch, seq")
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+
+
+@with_their_names(cache_seqlens="cu_seqlens_k")
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`tilewise.varlen_attention` on (tokens, heads, dim). The offsets say all that the two maximum lengths do.
+
+    With block_table, k and v are (pages, page size, kv_heads, dim), and there is no backward pass.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap)
+    options.update(alibi_slopes=alibi_slopes, return_lse=return_attn_probs)
+    if block_table is None:
+        found = varlen_attention(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, dropout_p=dropout_p, deterministic=deterministic, **options
+        )
+        return _with_probs(*found) if return_attn_probs else found
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}, but a call with block_table is for inference; set it to 0")
+    if not isinstance(cu_seqlens_q, Tensor) or not isinstance(cu_seqlens_k, Tensor):
+        raise TypeError("cu_seqlens_q and cu_seqlens_k must be int32 tensors of shape (sequences + 1,)")
+    out, lse = attend_to_cache(
+        q, k, v, None, None, None, None, cu_seqlens_k.diff(),
+        q_offsets=cu_seqlens_q, block_table=optional_tensor("block_table", block_table), rotary_interleaved=False,
+        **options,
+    )  # fmt: skip
+    return out if lse is None else _with_probs(out, lse)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with kv as (tokens, 2, kv_heads, dim)."""
+    k, v = unstack("kv", kv, 2, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+@with_their_names(cu_seqlens_q="cu_seqlens")
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with qkv as (tokens, 3, heads, dim)."""
+    q, k, v = unstack("qkv", qkv, 3, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+@with_their_names()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`tilewise.cached_attention` on (batch, seq, heads, dim), with caches of (rows or pages, slots, kv_heads, dim).
+
+    A cache_seqlens of None means that the cache is full.
+    """
+    out, lse = attend_to_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens,
+        block_table=optional_tensor("block_table", block_table),
+        cache_rows=cache_batch_idx,
+        left_padding=cache_leftpad,
+        rotary_interleaved=rotary_interleaved,
+        alibi_slopes=alibi_slopes,
+        splits=num_splits or None,
+        return_lse=return_softmax_lse,
+        **score_options(softmax_scale, causal, window_size, softcap),
+    )  # fmt: skip
+    return out if lse is None else (out, _their_lse(lse))
+
+
+def _their_lse(lse: Tensor) -> Tensor:
+    """flash-attn 2 marks a row that sees no key with +inf."""
+    return lse.masked_fill(lse.isneginf(), torch.inf)
+
+
+def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return out, _their_lse(lse), out.new_empty(0)

@@ -1,0 +1,1 @@
+"""The one layer of flash-attn that belongs to attention: rotary embedding."""

@@ -1,0 +1,1 @@
+"""Holds the path to `rotary`."""
