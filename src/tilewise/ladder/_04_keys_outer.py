@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.ladder._tiles import hide, load_tile, padded, store_tile, strided
+from tilewise.ladder._sizes import fp32_tile, padded
+from tilewise.ladder._tiles import hide, load_tile, store_tile, strided
 
 
 @triton.jit
@@ -49,8 +50,7 @@ def _keys_outer(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    # Without tensor cores a thread holds whole rows of both operands, so wide heads need small tiles.
-    rows, keys = (64, 32) if dim <= 32 else (32, 16)
+    rows, keys = fp32_tile(dim)
     out = torch.zeros_like(q, dtype=torch.float32)
     maxima = out.new_full((batch, heads, query_count, 1), -torch.inf)
     sums = torch.zeros_like(maxima)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.ladder._tiles import hide, load_tile, padded, store_tile, strided
+from tilewise.ladder._sizes import fp32_tile, padded
+from tilewise.ladder._tiles import hide, load_tile, store_tile, strided
 
 
 @triton.jit
@@ -36,8 +37,7 @@ def _normalise_once(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    # Without tensor cores a thread holds whole rows of both operands, so wide heads need small tiles.
-    rows, keys = (64, 32) if dim <= 32 else (32, 16)
+    rows, keys = fp32_tile(dim)
     out = torch.empty_like(q)
     _normalise_once[triton.cdiv(query_count, rows), heads, batch](
         strided(q), strided(k), strided(v), strided(out), (query_count, k.shape[2]), dim**-0.5,

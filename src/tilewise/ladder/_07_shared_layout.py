@@ -11,7 +11,8 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewise.ladder._tiles import hide, load_tile, padded, store_tile, strided
+from tilewise.ladder._sizes import fp32_tile, padded
+from tilewise.ladder._tiles import hide, load_tile, store_tile, strided
 
 # Four warps. A thread holds every eighth key of a row of scores, and 4 adjacent columns of any other tile.
 SCORES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
@@ -34,7 +35,9 @@ def _indices(first: gl.tensor, COUNT: gl.constexpr, AXIS: gl.constexpr, LAYOUT: 
 @gluon.jit
 def _dot(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, total: gl.tensor) -> gl.tensor:
     LAYOUT: gl.constexpr = total.type.layout
-    return gl.dot_fma(left.load(gl.DotOperandLayout(0, LAYOUT, 0)), right.load(gl.DotOperandLayout(1, LAYOUT, 0)), total)
+    return gl.dot_fma(
+        left.load(gl.DotOperandLayout(0, LAYOUT, 0)), right.load(gl.DotOperandLayout(1, LAYOUT, 0)), total
+    )
 
 
 @gluon.jit
@@ -74,7 +77,8 @@ def _shared_layout_kernel(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, swizzle: bool) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    rows, keys, width = 64 if dim <= 32 else 32, 32, padded(dim)
+    rows, keys = fp32_tile(dim)
+    width = padded(dim)
     out = torch.empty_like(q)
     _shared_layout_kernel[triton.cdiv(query_count, rows), heads, batch](
         strided(q), strided(k), strided(v), strided(out), (query_count, k.shape[2]), dim**-0.5,

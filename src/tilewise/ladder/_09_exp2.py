@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.ladder._tiles import hide, load_tile, padded, store_tile, strided
+from tilewise.ladder._sizes import TENSOR_CORE_TILE, padded
+from tilewise.ladder._tiles import hide, load_tile, store_tile, strided
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def _exp2(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    rows, keys = 128, 64
+    rows, keys = TENSOR_CORE_TILE
     out = torch.empty_like(q)
     _exp2[triton.cdiv(query_count, rows), heads, batch](
         strided(q), strided(k), strided(v), strided(out), (query_count, k.shape[2]), math.log2(math.e) * dim**-0.5,

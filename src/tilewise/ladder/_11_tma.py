@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewise.ladder._tiles import hide, padded, store_tile, strided
+from tilewise.ladder._sizes import TENSOR_CORE_TILE, padded
+from tilewise.ladder._tiles import hide, store_tile, strided
 
 
 def _described(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -55,7 +56,8 @@ def _tma(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, depth: int) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    rows, keys, width = 128, 64, padded(dim)
+    rows, keys = TENSOR_CORE_TILE
+    width = padded(dim)
     out = torch.empty_like(q)
     _tma[triton.cdiv(query_count, rows), heads, batch](
         _described(q, rows, width), _described(k, keys, width), _described(v, keys, width), strided(out),

@@ -14,7 +14,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewise import quantize_fp8
-from tilewise.ladder._tiles import hide, padded, store_tile, strided
+from tilewise.ladder._sizes import TENSOR_CORE_TILE, padded
+from tilewise.ladder._tiles import hide, store_tile, strided
 
 
 def _described(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -60,7 +61,8 @@ def _fp8(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    rows, keys, width = 128, 64, padded(dim, least=32)
+    rows, keys = TENSOR_CORE_TILE
+    width = padded(dim, least=32)
     out = torch.empty_like(q)
     (q, q_scale), (k, k_scale), (v, v_scale) = (quantize_fp8(x.contiguous(), per="head") for x in (q, k, v))
     # FP8 tensor cores want the summed axis contiguous, which for v is the keys. TMA wants rows on 16 bytes.

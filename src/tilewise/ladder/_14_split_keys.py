@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.ladder._tiles import hide, load_tile, padded, store_tile, strided
+from tilewise.ladder._sizes import DECODE_TILE, padded
+from tilewise.ladder._tiles import hide, load_tile, store_tile, strided
 
 # Two for each of an H100's 132 SMs.
 PROGRAMS_WANTED = 264
@@ -67,7 +68,7 @@ def _merge_shares(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, split: bool) -> Tensor:
     batch, heads, query_count, dim = q.shape
-    rows, keys = 16, 64
+    rows, keys = DECODE_TILE
     blocks = triton.cdiv(query_count, rows)
     shares = min(max(PROGRAMS_WANTED // (batch * heads * blocks), 1), 64) if split else 1
     keys_per_share = triton.cdiv(k.shape[2], shares * keys) * keys

@@ -4,17 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewise.ladder._interpreter import mend_interpreter
+
+mend_interpreter()
+
 # A tensor as a kernel receives it: the pointer, then (seq, dim), then the four strides.
 Strided = tuple[Tensor, tuple[int, ...], tuple[int, ...]]
 
 
 def strided(x: Tensor) -> Strided:
     return x, tuple(x.shape[2:]), x.stride()
-
-
-def padded(dim: int, least: int = 16) -> int:
-    """A tile's sides are powers of two, and a product needs at least 16."""
-    return max(least, triton.next_power_of_2(dim))
 
 
 @triton.jit
