@@ -7,11 +7,14 @@ import typer
 
 import tilewise
 from tilewise._bench.errors import UserError
-from tilewise._cli import output
+from tilewise._cli import bench, ladder, output, plot, profile
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-# One line for each command: app.command()(module.function)
+app.command()(bench.bench)
+app.command()(plot.plot)
+app.command()(ladder.ladder)
+app.command()(profile.profile)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,41 @@
+"""What a contender makes of a workload: a function, and its tensors in the layout that it likes best."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tilewise._api.arguments import as_batch_of_one, as_packed
+
+
+class Unsupported(Exception):
+    """A contender cannot run this workload. The message says why."""
+
+
+class Layout(NamedTuple):
+    """From (batch, heads, seq, dim) to a contender's own layout, and back."""
+
+    to_own: Callable[[Tensor], Tensor]
+    from_own: Callable[[Tensor], Tensor]
+
+
+HEADS_FIRST = Layout(lambda x: x, lambda x: x)
+TOKENS_FIRST = Layout(lambda x: x.transpose(1, 2).contiguous(), lambda x: x.transpose(1, 2))
+PACKED = Layout(lambda x: as_packed(x).contiguous(), as_batch_of_one)
+
+
+@dataclass(frozen=True)
+class Call:
+    """`fp8` says that the inputs are rounded to FP8 on the way, and `backend` which of ours takes the call."""
+
+    function: Callable[[Tensor, Tensor, Tensor], Tensor]
+    tensors: tuple[Tensor, ...]
+    layout: Layout = HEADS_FIRST
+    fp8: bool = False
+    backend: str | None = None
+
+
+def refuse_if(condition: object, reason: str) -> None:
+    if condition:
+        raise Unsupported(reason)
