@@ -104,11 +104,13 @@ def test_blocks_nest_and_an_error_restores_torch(runs):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_function_compiled_in_the_block_runs_on_tilewise(runs, mode):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: imported_early(x, x, x, is_causal=True), fullgraph=True, backend="aot_eager")
+def test_only_a_function_compiled_in_the_block_runs_on_tilewise(runs, mode):
     x = torch.randn(1, 2, 5, 8, requires_grad=True)
-    with mode(), tilewise.replace_sdpa():
-        found = compiled(x.clone())
-    assert len(runs) == 1
-    torch.testing.assert_close(found, imported_early(x, x, x, is_causal=True))
+    for block, count in ((contextlib.nullcontext, 0), (tilewise.replace_sdpa, 1), (contextlib.nullcontext, 0)):
+        torch.compiler.reset()
+        runs.clear()
+        compiled = torch.compile(lambda x: imported_early(x, x, x, is_causal=True), fullgraph=True, backend="aot_eager")
+        with mode(), block():
+            found = compiled(x.clone())
+        assert len(runs) == count
+        torch.testing.assert_close(found, imported_early(x, x, x, is_causal=True))

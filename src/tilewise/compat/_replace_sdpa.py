@@ -45,10 +45,14 @@ def replace_sdpa() -> Iterator[None]:
 
 def _replace() -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
+        # Tracing resolves the operator in Python, and remembers which kernel it found.
+        forget_kernels = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear
+        undo.callback(forget_kernels)
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
         for key in _DISPATCH_KEYS:
             library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+        forget_kernels()
 
         # At inference, torch's transformer layers have a fused path that never calls the operator.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
