@@ -1,0 +1,135 @@
+"""Turns a mask function and a padding mask into a Visibility. It waits for the device here, so no layer has to."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from tilewise.compat._transformers.patterns import MaskFunction, Pattern, recognise
+from tilewise.compat._transformers.visibility import Visibility
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Tensor | int = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | Visibility | None = None,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> Visibility | Tensor | None:
+    """A Visibility where one can say it, None if every key is seen, and otherwise the full boolean mask."""
+    # With a static cache, generate builds the mask ahead of the model, which then asks for it again.
+    if isinstance(attention_mask, Visibility):
+        return attention_mask
+    shape, pattern = (batch_size, 1, q_length, kv_length), recognise(mask_function, hints)
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if padding is not None:
+        padding = padding[:, kv_offset : kv_offset + kv_length]
+
+    found = None
+    if pattern is None or (padding is not None and padding.shape != (batch_size, kv_length)):
+        pass
+    elif pattern.packed:
+        found = _packed(shape, pattern, mask_function, q_offset, padding, device)
+    elif isinstance(q_offset, Tensor) and q_length == 1 and pattern.causal:
+        found = _static_decoding(shape, pattern, q_offset - kv_offset, padding)
+    # A model that goes on to edit the mask asks for a real one by allowing neither skip.
+    elif hints.get("allow_is_causal_skip", True) or hints.get("allow_is_bidirectional_skip"):
+        found = _unpacked(shape, pattern, q_offset - kv_offset, padding)
+
+    if found is None:
+        hints.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        return masking_utils.sdpa_mask(
+            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, device=device, **hints
+        )
+    sees_all = pattern == Pattern() and found.spans is None and found.key_mask is None
+    return None if sees_all and hints.get("allow_is_bidirectional_skip") else found
+
+
+def _packed(
+    shape: tuple[int, int, int, int],
+    pattern: Pattern,
+    mask_function: MaskFunction,
+    q_offset: Tensor | int,
+    padding: Tensor | None,
+    device: torch.device | str,
+) -> Visibility | None:
+    batch, _, queries, slots = shape
+    if padding is not None or isinstance(q_offset, Tensor) or q_offset != 0 or queries != slots:
+        return None
+    # Counting the sequences waits for the device, which torch.compile allows and a CUDA graph does not.
+    if is_tracing() and not torch.compiler.is_dynamo_compiling():
+        return None
+    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, queries, device=device)[None]
+    sees_previous = mask_function(rows, torch.zeros_like(rows), tokens, tokens - 1).expand(batch, -1)
+    is_first = torch.nn.functional.pad(~sees_previous, (1, 0), value=True)
+    offsets = torch.nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+    torch._check(offsets.shape[0] >= 2)
+    return Visibility(shape, pattern.causal, pattern.window, offsets=offsets)
+
+
+def _static_decoding(
+    shape: tuple[int, int, int, int], pattern: Pattern, slot: Tensor, padding: Tensor | None
+) -> Visibility | None:
+    """The length stays on the device, so that one compiled step serves them all."""
+    ends = (slot + 1).int().expand(shape[0]).contiguous()
+    starts = torch.zeros_like(ends)
+    if padding is not None:
+        if is_tracing(padding):
+            return None
+        starts, last, gapless = _spans(padding & (torch.arange(shape[3], device=padding.device) <= slot))
+        if not gapless.all():
+            return None
+    if pattern.window is not None and pattern.window[0] is not None:
+        starts = torch.maximum(starts, ends - 1 - pattern.window[0])
+    return Visibility(shape, spans=(starts, ends if padding is None else last))
+
+
+def _unpacked(
+    shape: tuple[int, int, int, int], pattern: Pattern, first_slot: Tensor | int, padding: Tensor | None
+) -> Visibility | None:
+    """`first_slot` is where the first query lies among the keys."""
+    _, _, queries, slots = shape
+    has_diagonal, filled = pattern.causal or pattern.window is not None, slots
+    if has_diagonal:
+        if isinstance(first_slot, Tensor) and is_tracing(first_slot):
+            return None
+        filled = (int(first_slot) if isinstance(first_slot, Tensor) else first_slot) + queries
+        if filled > slots or (filled < slots and not pattern.causal):
+            return None
+    plain = Visibility(shape, pattern.causal, pattern.window, None if filled == slots else filled)
+    if padding is None:
+        return plain
+    padding = padding[:, :filled]
+    if is_tracing(padding):
+        return dataclasses.replace(plain, key_mask=padding[:, None, None])
+    return plain if padding.all() else _padded(plain, padding, has_diagonal)
+
+
+def _padded(plain: Visibility, padding: Tensor, has_diagonal: bool) -> Visibility:
+    starts, ends, gapless = _spans(padding)
+    facts = torch.stack([gapless, starts == 0, ends == padding.shape[1]]).all(1)
+    all_gapless, none_on_left, none_on_right = facts.tolist()
+    # A span that ends early would take the diagonal with it.
+    if all_gapless and (none_on_right or not has_diagonal):
+        return dataclasses.replace(plain, spans=(starts, ends))
+    in_training = None
+    if all_gapless and plain.causal:
+        # No real token looks ahead, so none sees the padding on its right.
+        to_the_end = starts, torch.full_like(ends, padding.shape[1])
+        in_training = plain if none_on_left else dataclasses.replace(plain, spans=to_the_end)
+    return dataclasses.replace(plain, key_mask=padding[:, None, None], in_training=in_training)
+
+
+def _spans(padding: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's first real token, the slot after its last, and whether all between are real."""
+    before = (padding.cumsum(1) == 0).sum(1, dtype=torch.int32)
+    after = (padding.flip(1).cumsum(1) == 0).sum(1, dtype=torch.int32)
+    ends = torch.maximum(padding.shape[1] - after, before)
+    return before, ends, ends - before == padding.sum(1)

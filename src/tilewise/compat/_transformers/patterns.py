@@ -1,0 +1,77 @@
+"""Recognises the mask functions of transformers that our calls express without a mask."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import masking_utils
+
+from tilewise._api.arguments import Window
+
+MaskFunction = Callable[..., torch.Tensor]
+
+# These functions are closures, made afresh for each forward pass, so only their code tells them apart.
+_CONJUNCTION = masking_utils.and_masks().__code__
+_WINDOW_BEHIND = masking_utils.sliding_window_overlay(1).__code__
+_WINDOW_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
+_SAME_SEQUENCE = masking_utils.packed_sequence_mask_function(None).__code__
+
+
+class Pattern(NamedTuple):
+    """A rule as `attention` takes it. `packed` means that a row may hold several sequences."""
+
+    causal: bool = False
+    window: Window | None = None
+    packed: bool = False
+
+
+def recognise(mask_function: MaskFunction, hints: dict[str, Any]) -> Pattern | None:
+    """The pattern that a function computes, or None if it is any other. `hints` are the keywords that came with it."""
+    if mask_function is masking_utils.causal_mask_function:
+        return Pattern(causal=True)
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return Pattern()
+    # transformers sets use_vmap whenever a model or its user has added a function of their own.
+    if hints.get("use_vmap") or getattr(mask_function, "__code__", None) is not _CONJUNCTION:
+        return None
+    return _from_hints(hints) if torch.compiler.is_dynamo_compiling() else _from_terms(mask_function)
+
+
+def _enclosed(function: Any) -> Any:
+    (cell,) = function.__closure__
+    return cell.cell_contents
+
+
+def _terms(function: MaskFunction) -> list[MaskFunction]:
+    if getattr(function, "__code__", None) is not _CONJUNCTION:
+        return [function]
+    return [term for part in _enclosed(function) for term in _terms(part)]
+
+
+def _from_terms(conjunction: MaskFunction) -> Pattern | None:
+    pattern = Pattern()
+    for term in _terms(conjunction):
+        code = getattr(term, "__code__", None)
+        if term is masking_utils.causal_mask_function:
+            pattern = pattern._replace(causal=True)
+        elif code is _SAME_SEQUENCE:
+            pattern = pattern._replace(packed=True)
+        elif code is _WINDOW_BEHIND and pattern.window is None:
+            pattern = pattern._replace(window=(_enclosed(term) - 1, None))
+        elif code is _WINDOW_AROUND and pattern.window is None:
+            pattern = pattern._replace(window=(_enclosed(term), _enclosed(term)))
+        elif term is not masking_utils.bidirectional_mask_function:
+            return None
+    return pattern
+
+
+def _from_hints(hints: dict[str, Any]) -> Pattern | None:
+    """torch.compile cannot look inside a closure, but each mask builder of transformers passes keywords of its own."""
+    config, size = hints.get("config"), hints.get("local_size")
+    if config is None or getattr(config, "attention_chunk_size", None) is not None:
+        return None
+    if size is not None and size != getattr(config, "sliding_window", None):
+        return None
+    if "allow_is_bidirectional_skip" in hints:
+        return None if size is None else Pattern(window=(size, size))
+    return Pattern(True, None if size is None else (size - 1, None), packed=not hints.get("allow_is_causal_skip"))

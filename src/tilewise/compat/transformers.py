@@ -1,0 +1,13 @@
+"""Importing this module makes `attn_implementation="tilewise"` available to the models of transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tilewise.compat._transformers.layer import attend
+from tilewise.compat._transformers.masks import build_mask
+
+__all__ = ["NAME"]
+
+NAME = "tilewise"
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, build_mask)
