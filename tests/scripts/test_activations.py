@@ -1,0 +1,48 @@
+"""The scripts that capture a real model's activations and check attention on them."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewise
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+# Eight tokens of one layer, from `capture_activations.py activations_v1.pt --tokens 8 --layers 10`.
+SAMPLE = Path(__file__).with_name("activations_v1.pt")
+
+
+def check(path):
+    return runpy.run_path(str(SCRIPTS / "check_activations.py"))["main"]([str(path), "--device", "cpu"])
+
+
+def test_version_1_opens_and_passes(capsys):
+    assert check(SAMPLE) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert sum(" torch " in line and line.endswith("ok") for line in lines) == 2
+    output_rms, bfloat16, *fp8 = map(float, lines[-1].split()[1:])
+    assert len(fp8) == 4
+    assert all(0 < bfloat16 < error < output_rms for error in fp8)
+
+
+def test_a_wrong_result_fails(monkeypatch, capsys):
+    attention = tilewise.attention
+    monkeypatch.setattr(tilewise, "attention", lambda *qkv, **options: attention(*qkv, **options) * 1.1)
+    assert check(SAMPLE) == 1
+    assert "OVER" in capsys.readouterr().out
+
+
+def test_another_version_is_refused(tmp_path):
+    torch.save({"format_version": 2}, tmp_path / "newer.pt")
+    with pytest.raises(SystemExit, match="format version 2"):
+        check(tmp_path / "newer.pt")
+
+
+@pytest.mark.pretrained
+def test_a_fresh_capture_passes(tmp_path):
+    pytest.importorskip("transformers")
+    capture = runpy.run_path(str(SCRIPTS / "capture_activations.py"))["main"]
+    capture([str(tmp_path / "fresh.pt"), "--tokens", "32", "--layers", "3"])
+    assert torch.load(tmp_path / "fresh.pt")["layers"][3]["k"].shape == (1, 3, 32, 64)
+    assert check(tmp_path / "fresh.pt") == 0
