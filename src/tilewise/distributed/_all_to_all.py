@@ -1,0 +1,84 @@
+"""All-to-all attention (DeepSpeed-Ulysses, Jacobs et al., 2023): each rank trades its tokens for a few whole heads."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewise._api.arguments import BackendName, Window
+from tilewise._api.dense import attention, gather
+from tilewise._checks import describe
+from tilewise.distributed._ranks import Ranks
+from tilewise.distributed._sharding import check_shards, in_natural_order, pairs_by_rank
+
+
+def all_to_all_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+    backend: BackendName | None = None,
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """Takes and returns the same shards as `ring_attention`. The number of ranks must divide that of q's heads.
+
+    `alibi_slopes` and `sinks` cover all heads. Each rank gets the gradient of its own heads' sinks, and zeros for
+    the others, so that the sum over ranks is the whole gradient, as it is for any weight that the ranks share.
+    """
+    ranks = Ranks(group)
+    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    options.update(deterministic=deterministic, backend=backend)
+    tensors, gathered = gather(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **options)
+    # A bad call must fail before any transfer has started.
+    problem, (q, k, v) = describe(tensors, gathered), tensors[:3]
+    ordered = bool(causal) or window is not None or alibi_slopes is not None
+    check_shards(q, k, ordered)
+    if problem.heads % ranks.size:
+        raise ValueError(f"q has {problem.heads} heads, which {ranks.size} ranks cannot share; use ring_attention")
+
+    # A key head goes to every rank that has one of its query heads.
+    if (copies := math.lcm(problem.kv_heads, ranks.size) // problem.kv_heads) > 1:
+        k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+    if alibi_slopes is not None:
+        options["alibi_slopes"] = alibi_slopes.expand(q.shape[:2]).chunk(ranks.size, 1)[ranks.rank]
+    if sinks is not None:
+        options["sinks"] = sinks.chunk(ranks.size)[ranks.rank]
+    out = attention(*(_to_whole_heads(x, ranks, ordered) for x in (q, k, v)), **options)
+    return _to_shard(out, ranks, ordered)
+
+
+def _to_whole_heads(shard: Tensor, ranks: Ranks, ordered: bool) -> Tensor:
+    # (rank, tokens, batch, heads, dim): with tokens ahead of the rest, joining the ranks' parts moves whole blocks.
+    by_rank = _Exchange.apply(shard.unflatten(1, (ranks.size, -1)).permute(1, 3, 0, 2, 4), ranks)
+    whole = in_natural_order(by_rank.unbind(), 0) if ordered else by_rank.flatten(0, 1)
+    return whole.permute(1, 2, 0, 3)
+
+
+def _to_shard(heads: Tensor, ranks: Ranks, ordered: bool) -> Tensor:
+    whole = heads.permute(2, 0, 1, 3)
+    if ordered:
+        whole = torch.cat([chunk for pair in pairs_by_rank(whole, 0, ranks.size) for chunk in pair])
+    by_rank = _Exchange.apply(whole.unflatten(0, (ranks.size, -1)), ranks)
+    return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
+
+
+class _Exchange(torch.autograd.Function):
+    """An exchange is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, by_rank: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return ranks.exchange(by_rank)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(upstream, ctx.ranks), None

@@ -1,0 +1,85 @@
+"""Real processes give what one call over the whole sequence gives in float64."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.distributed.worker import CPU_CASES, GPU_CASES, whole_inputs
+from tilewise._reference import allowed_error, largest_error, reference_attention
+
+ROOT = Path(__file__).parents[2]
+CPU_WORLDS = ["gloo cpu 2", "gloo cpu 4"]
+# NCCL refuses two ranks on one GPU. gloo allows it, with the tensors passing through host memory.
+GPU_WORLDS = ["nccl cuda 1", "gloo cuda 2"]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """results(world, name) is each rank's result. A world's processes run once, for all of its cases."""
+
+    @functools.cache
+    def launch(world):
+        folder = tmp_path_factory.mktemp("ranks")
+        path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, "-m", "tests.distributed.worker", str(folder), *world.split()]
+        done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+        return folder, done.stderr
+
+    def load(world, name):
+        folder, errors = launch(world)
+        files = [folder / f"{name} {rank}.pt" for rank in range(int(world.split()[2]))]
+        assert all(file.exists() for file in files), errors[-4000:]
+        return [torch.load(file) for file in files]
+
+    return load
+
+
+@functools.cache
+def reference(name, dtype):
+    case = CPU_CASES[name]
+    q, k, v, d_out, sinks = (None if x is None else x.to(dtype) for x in whole_inputs(case))
+    learned = [x.requires_grad_() for x in (q, k, v, sinks) if x is not None]
+    out, _ = reference_attention(q, k, v, **case.options, sinks=sinks, dtype=dtype)
+    return [out.detach(), *torch.autograd.grad(out, learned, d_out)]
+
+
+def check(by_rank, name):
+    dtype = CPU_CASES[name].dtype
+    for tensors in by_rank:
+        for found, exact, plain in zip(tensors, reference(name, torch.float64), reference(name, dtype), strict=True):
+            assert found.dtype == dtype
+            assert largest_error(found, exact) <= max(allowed_error(exact, plain), 1e-12)
+
+
+@pytest.mark.parametrize("name", CPU_CASES)
+@pytest.mark.parametrize("world", CPU_WORLDS)
+def test_output_and_gradients(results, world, name):
+    check(results(world, name), name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GPU_CASES)
+@pytest.mark.parametrize("world", GPU_WORLDS)
+def test_output_and_gradients_on_one_gpu(results, world, name):
+    check(results(world, name), name)
+
+
+@pytest.mark.parametrize("world", [*CPU_WORLDS, *(pytest.param(world, marks=pytest.mark.gpu) for world in GPU_WORLDS)])
+def test_each_rank_receives_from_the_one_before(results, world):
+    received = results(world, "passed on")
+    for rank, tensor in enumerate(received):
+        assert (tensor == (rank - 1) % len(received) + 1).all()
+
+
+def test_the_balanced_order(results):
+    positions = [shard.tolist() for shard in results("gloo cpu 4", "positions")]
+    assert positions == [[0, 1, 14, 15], [2, 3, 12, 13], [4, 5, 10, 11], [6, 7, 8, 9]]
+
+
+def test_heads_that_the_ranks_cannot_share_are_refused_on_each(results):
+    assert all("3 heads, which 2 ranks cannot share" in message for message in results("gloo cpu 2", "refusal"))
