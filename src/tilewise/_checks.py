@@ -103,7 +103,7 @@ def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None
         )
     if new.cos.shape[0] < problem.k_length:
         raise ValueError(
-            f"rotary covers {new.cos.shape[0]} positions, but the cache has room for {problem.k_length}; extend the tables"
+            f"rotary covers {new.cos.shape[0]} positions, but the cache holds {problem.k_length}; extend the tables"
         )
     if new.cos.dtype not in FLOAT_DTYPES or new.sin.dtype not in FLOAT_DTYPES:
         raise TypeError(f"rotary holds {new.cos.dtype} and {new.sin.dtype}; cast both tables to float32")

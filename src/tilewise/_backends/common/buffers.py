@@ -21,7 +21,7 @@ def strides_in_order_of(like: Tensor, width: int) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def allocator(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
+def allocator(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Callable[..., Tensor]:
     """Makes new tensors in `like`'s memory order, and keeps no reference to it."""
     width = like.shape[3] if width is None else width
     shape, strides = (*like.shape[:3], width), strides_in_order_of(like, width)
@@ -30,6 +30,11 @@ def allocator(like: Tensor, width: int | None = None, dtype: torch.dtype | None 
 
 def empty_in_order_of(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     return allocator(like, width, dtype)()
+
+
+def outline_of(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """What `allocator` will make, without the memory: for a plan to read strides from."""
+    return allocator(like, width, dtype)(device="meta")
 
 
 def plan_outputs(problem: Problem, q: Tensor) -> Callable[[], tuple[Tensor, Tensor | None]]:

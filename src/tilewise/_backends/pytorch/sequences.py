@@ -14,7 +14,7 @@ from tilewise._problem import Problem, Tensors
 
 
 class Places(NamedTuple):
-    """Where tokens lie in a (batch, heads, seq, dim) tensor: two index tensors that broadcast to (sequences, tokens)."""
+    """Where tokens lie in a (batch, heads, seq, dim) tensor: two indices that broadcast to (sequences, tokens)."""
 
     outer: Tensor
     inner: Tensor

@@ -1,0 +1,35 @@
+"""All that differs between Triton releases, and every use of Triton's private names."""
+
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+
+def source_for(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], hints: dict[Any, Any]) -> Any:
+    return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+
+
+@builtin
+def _tma_add_before_3_8(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, descriptor.handle, coordinates, source.handle)
+
+
+@builtin
+def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    """The same shared memory under another type. The method lost its underscore in 3.9."""
+    method = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return method(dtype, shape, layout, _semantic=_semantic)
+
+
+# 3.9 keeps the old TMA names, but they raise, so the new ones are tried first.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_add = getattr(tma, "async_atomic_add", _tma_add_before_3_8)
+sync_partition = getattr(gl, "barrier", None) or gl.thread_barrier

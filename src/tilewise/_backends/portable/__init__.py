@@ -1,0 +1,1 @@
+"""The `triton` backend: portable kernels for sm_80 and later."""

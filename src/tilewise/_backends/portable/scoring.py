@@ -1,0 +1,133 @@
+"""Each score option, written once for the forward, decode and backward kernels.
+
+Index tensors are two-dimensional and broadcast against each other, so the same code serves transposed scores.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise._backends.common import dropout
+from tilewise._backends.common.blocks import Blocks, Shape, band_of_keys, is_seen, narrowed
+from tilewise._backends.common.rule import Dropout, Rule, in_base_2
+from tilewise._backends.common.sequences import Span
+from tilewise._backends.common.statistics import INFINITY, LOG2_E, LOWEST, row_index
+from tilewise._backends.common.views import View, address
+
+_FIRST_MULTIPLIER = tl.constexpr(dropout.FIRST_MULTIPLIER)
+_SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)
+
+
+class Queries(NamedTuple):
+    """Whose scores these are. `head` is a scalar, or is shaped like `rows`, the positions in the sequence."""
+
+    sequence: Any
+    span: Span
+    head: Any
+    rows: Any
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the exponential form cancels, and a large cap would magnify that, so a series takes over."""
+    square = x * x
+    series = tl.fma(square, 62 / 2835, -17 / 315)
+    series = tl.fma(tl.fma(series, square, 2 / 15), square, -1 / 3)
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    far = (1.0 - decay) / (1.0 + decay)
+    return tl.where(square < 0.09, tl.fma(series * square, x, x), tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _load_pairs(view: View, queries: Queries, keys: tl.tensor, BY_ROW: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+    """A tile of the mask or the bias. If it is the same for every query, only one row is loaded."""
+    rows = tl.minimum(queries.rows, queries.span.q_length - 1) if BY_ROW else 0
+    pointers = address(view, queries.sequence, queries.head, rows) + keys.to(tl.int64) * view.column_stride
+    return tl.load(pointers, keys < queries.span.k_length, 0) if EDGE else tl.load(pointers)
+
+
+@triton.jit
+def scores_of(
+    scaled: tl.tensor,
+    rule: Rule,
+    shape: Shape,
+    queries: Queries,
+    keys: tl.tensor,
+    EDGE: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple:
+    """Scores in base 2, -inf where hidden, from q·k times the rule's factor. Also the softcap's slope."""
+    span = queries.span
+    scores, cap_slope = scaled, 1.0
+    if rule.cap is not None:
+        squashed = tanh(scaled)
+        scores, cap_slope = squashed * rule.cap, tl.fma(-squashed, squashed, 1.0)
+    if rule.slopes is not None:
+        distance = tl.abs(queries.rows + (span.k_length - span.q_length) - keys).to(tl.float32)
+        scores -= distance * in_base_2(rule.slopes, queries.sequence, queries.head)
+    if rule.bias is not None:
+        bias = _load_pairs(rule.bias, queries, keys, config.bias_by_row, EDGE).to(tl.float32)
+        # The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2.
+        scores += tl.where((bias < LOWEST / 2) & (bias > -INFINITY), LOWEST, bias * LOG2_E)
+    if rule.mask is not None:
+        scores = tl.where(_load_pairs(rule.mask, queries, keys, config.mask_by_row, EDGE), scores, -INFINITY)
+    if EDGE:
+        seen = is_seen(band_of_keys(shape, span.q_length, span.k_length), queries.rows, keys)
+        scores = tl.where(seen, scores, -INFINITY)
+    return scores, cap_slope
+
+
+@triton.jit
+def _scramble(x: tl.tensor) -> tl.tensor:
+    x *= _FIRST_MULTIPLIER
+    return (x ^ (x >> 15)) * _SECOND_MULTIPLIER
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = _scramble(x ^ (x >> 16))
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def is_kept(rate: Dropout, shape: Shape, queries: Queries, keys: tl.tensor) -> tl.tensor:
+    """The same hash as `common.dropout.kept`."""
+    first_seed, second_seed = tl.load(rate.seed).to(tl.uint32), tl.load(rate.seed + 1).to(tl.uint32)
+    rows = row_index(shape, queries.span, queries.head, queries.rows)
+    row_hash = _mix(_mix(rows.to(tl.uint32) ^ first_seed) + (rows >> 32).to(tl.uint32))
+    key_hash = _mix(_mix(keys.to(tl.uint32) ^ second_seed) + first_seed)
+    return (_scramble(row_hash ^ key_hash) >> 8).to(tl.int32) >= rate.threshold
+
+
+@triton.jit
+def without_masked_ends(blocks: Blocks, rule: Rule, queries: Queries, config: tl.constexpr) -> Blocks:
+    """Drops the key blocks at each end that the mask hides from all these queries: padding, as a rule."""
+    if rule.mask is not None:
+        STEP: tl.constexpr = config.keys if config.mask_by_row or len(queries.head.shape) > 0 else 2048
+        lane = tl.arange(0, STEP)[None, :]
+        end = tl.minimum(blocks.stop * config.keys, queries.span.k_length)
+        first, position = end, blocks.start * config.keys
+        while position < first:
+            keys = position + lane
+            seen = _load_pairs(rule.mask, queries, keys, config.mask_by_row, True)
+            first = tl.minimum(first, tl.min(tl.where(seen, keys, end)))
+            position += STEP
+        last, position = first - 1, (end + (STEP - 1)) // STEP * STEP
+        while position > last + 1:
+            position -= STEP
+            keys = position + lane
+            seen = _load_pairs(rule.mask, queries, keys, config.mask_by_row, True)
+            last = tl.maximum(last, tl.max(tl.where(seen, keys, -1)))
+        stop = tl.where(first < end, last // config.keys + 1, 0)
+        blocks = narrowed(blocks, first // config.keys, stop)
+    return blocks
+
+
+@triton.jit
+def hides_all(rule: Rule, queries: Queries, keys: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Whether a padding mask hides every one of these keys."""
+    hidden = False
+    if rule.mask is not None and not config.mask_by_row:
+        hidden = tl.max(_load_pairs(rule.mask, queries, keys, False, True).to(tl.int32)) == 0
+    return hidden
