@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import warnings
@@ -20,6 +21,7 @@ from tilewise._bench.errors import UserError, one_line
 from tilewise._bench.inputs import Inputs
 from tilewise._bench.records import Outcome, Record
 from tilewise._bench.suites import Case
+from tilewise._bench.workloads import Workload
 
 _SDPA_NAMES = ("sdpa", "flash", "cudnn")
 _FP16_SDPA_LIMIT = 1e-2
@@ -41,7 +43,8 @@ class Settings:
 
 def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> Record:
     outcomes = {contender.name: Outcome(peer=contender.peer) for contender in contenders}
-    record = Record(case.suite, case.workload, outcomes, case.versus and str(case.versus), case.paper_tflops)
+    versus = None if case.versus is None else str(case.versus)
+    record = Record(case.suite, case.workload, outcomes, versus, case.paper_tflops)
     shared = Outcome()
     with _recording_failure(shared, str(case.workload), settings.device):
         inputs = Inputs(case.workload, settings.device)
@@ -54,11 +57,18 @@ def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> 
     return record
 
 
+def run_once(workload: Workload, contender: Contender, device: torch.device) -> None:
+    """Has a contender compile its kernels. A failure is left for `measure` to meet again and record."""
+    with _recording_failure(Outcome(peer=contender.peer), f"{contender.name} on {workload}", device):
+        inputs = Inputs(workload, device)
+        _results(contender.prepare(inputs), None if workload.step == "forward" else inputs.d_out)
+
+
 def read_bandwidth(device: torch.device) -> float:
     """GB/s of the fastest of a few reductions over a buffer far larger than L2."""
     free, _ = torch.cuda.mem_get_info(device)
     buffer = torch.rand(min(1 << 15, free >> 18), 1 << 14, device=device)
-    reductions = {"all": buffer.sum, "rows": lambda: buffer.sum(1), "short rows": lambda: buffer.view(-1, 2048).sum(1)}
+    reductions = {str(row): functools.partial(buffer.view(-1, row).sum, 1) for row in (2048, 1 << 14, buffer.numel())}
     return buffer.nbytes / min(timing.race(reductions, device).values()) / 1e6
 
 
@@ -178,10 +188,12 @@ def _recording_failure(outcome: Outcome, who: str, device: torch.device) -> Iter
             _synchronize(device)
         except UserError:
             raise
-        except Unsupported as error:
-            outcome.status, outcome.reason = records.UNSUPPORTED, str(error)
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            # Thrown into a generator, it forms a cycle with the frames, and would keep their tensors allocated.
+            error.__traceback__ = None
+            if isinstance(error, Unsupported):
+                outcome.status, outcome.reason = records.UNSUPPORTED, str(error)
+            elif isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 outcome.status = records.OUT_OF_MEMORY
             else:
                 outcome.status = records.UNSUPPORTED if outcome.peer else records.FAILED

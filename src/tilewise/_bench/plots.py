@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -39,7 +40,7 @@ def draw(suite: str, run: Run) -> Figure:
     figure = Figure(layout="constrained", dpi=150)
     drawers = {"headline": _headline, "sweep": _sweep, "causal-against-full": _causal_against_full, "memory": _memory}
     drawers.get(suite, _against_length if _only_length_varies(found) else _bar_rows)(figure, found, run)
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
@@ -159,7 +160,7 @@ def _lines(axes: Axes, found: Sequence[Record], value: Value, label: str, suffix
             if name in record.outcomes and record.outcomes[name].status == records.OUT_OF_MEMORY:
                 # At the end of the axis that it ran off: above all memory, and below all speed.
                 edge, where = (0.97 if value is _peak_mib else 0.04), axes.get_xaxis_transform()
-                marker = {"markersize": 10, "color": colour, "markeredgecolor": "black"}
+                marker: dict[str, Any] = {"markersize": 10, "color": colour, "markeredgecolor": "black"}
                 axes.plot(record.workload.keys, edge, "X", transform=where, label=records.OUT_OF_MEMORY, **marker)
     axes.set_xticks(lengths, [f"{n // 1024}K" if n % 1024 == 0 else str(n) for n in lengths])
     axes.minorticks_off()

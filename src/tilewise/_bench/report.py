@@ -43,6 +43,7 @@ def notes(suite: str, run: Run) -> Iterator[str]:
             f"Against the fastest peer: geometric mean {statistics.geometric_mean(r for r, _ in ratios):.3f}× over "
             f"{len(ratios)} of {len(found)} workloads, worst {worst:.3f}× ({where.workload}, {where.fastest_peer})."
         )
+    yield from _variant_notes(found)
     our_ms = {str(record.workload): record.outcomes[OURS].median_ms for record in found}
     for record in found:
         if (ms := our_ms[str(record.workload)]) and (other := our_ms.get(record.versus or "")):
@@ -63,6 +64,17 @@ def notes(suite: str, run: Run) -> Iterator[str]:
 def number(value: float | None) -> str:
     """Three significant digits or more, and never an exponent from 1000 up."""
     return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _variant_notes(found: Sequence[Record]) -> Iterator[str]:
+    shares: dict[str, list[float]] = {}
+    for record in found:
+        for name, outcome in record.outcomes.items():
+            if name != OURS and not outcome.peer and (share := record.relative_time(name)):
+                shares.setdefault(name, []).append(share)
+    for name, seen in shares.items():
+        span = _times(seen[0]) if len(seen) == 1 else f"{_times(min(seen))} to {_times(max(seen))}"
+        yield f"{name} takes {span} the time of {OURS}."
 
 
 def _size(count: int | None) -> str:

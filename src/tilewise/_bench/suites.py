@@ -12,7 +12,7 @@ from tilewise._bench.workloads import MAX_DECODE_QUERIES, Workload
 _TRITON = "tilewise-triton"
 _FASTEST = ("cudnn", "fa3", "fa4")
 _HEADLINE = ((4, 32, 4096, 64), (2, 16, 8192, 128), (1, 8, 16384, 256))
-# TFLOP/s in fp16 on an H100, read from the causal forward charts of the FlashAttention-3 paper (Shah et al., 2024).
+# The FlashAttention-3 paper's approximate TFLOP/s for these shapes, in fp16 on an H100.
 _PAPER = (420.0, 602.0, 642.0)
 _CPU_SHRINK, _CPU_LONGEST = 32, 1024
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from tilewise._problem import MAX_HEAD_DIM
+
 # An FP8 workload starts from bf16 tensors, which are quantised before anything is timed.
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.bfloat16}
 # The FLOPs of each step, in forward passes.
@@ -47,6 +49,8 @@ class Workload:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; use {', '.join(choices)}")
         if self.option not in (None, *OPTIONS):
             raise ValueError(f"option is {self.option!r}; use {', '.join(OPTIONS)}")
+        if max(self.dim, self.v_dim) > MAX_HEAD_DIM:
+            raise ValueError(f"a head dim is {max(self.dim, self.v_dim)}; it must be at most {MAX_HEAD_DIM}")
         if self.heads % self.kv_heads:
             raise ValueError(f"kv_heads is {self.kv_heads}; it must divide the {self.heads} heads")
         if self.window is not None and (self.window < 0 or not self.causal):

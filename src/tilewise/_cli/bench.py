@@ -1,13 +1,14 @@
 """`tilewise bench`."""
 
 import itertools
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from tilewise._bench import records, report, results, suites, timing
+from tilewise._bench import precompile, records, report, results, suites, timing
 from tilewise._bench.contenders import CONTENDERS, Selection
 from tilewise._bench.errors import UserError
 from tilewise._bench.measure import Settings, measure, read_bandwidth
@@ -34,6 +35,7 @@ def bench(
     runs: Annotated[int, typer.Option(min=1, help="Times and ratios are the median of this many runs.")] = 3,
     rest_ms: Annotated[float, typer.Option(min=0, max=1e4, help="The rest before each round.")] = timing.REST_S * 1e3,
     check_only: Annotated[bool, typer.Option("--check-only", help="Check and compile, but time nothing.")] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="Compile in this many processes before anything is timed.")] = 1,
     out: Annotated[Path | None, typer.Option(help="Write the result here, as JSON, after every workload.")] = None,
     show: Annotated[Path | None, typer.Option(help="Print a saved result, or its named suites; run nothing.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, with a row for each workload.")] = False,
@@ -66,7 +68,7 @@ def bench(
     names = list(dict.fromkeys(_words(names)))
 
     if show is not None:
-        if shape or contenders or check_only or out:
+        if shape or contenders or check_only or out or jobs > 1:
             raise UserError("--show runs nothing, so it takes only suite names, --markdown and --json")
         run = _only(records.load(show), names, show)
         _print(run, as_json, markdown)
@@ -80,17 +82,19 @@ def bench(
         output.note("There is no CUDA GPU, so this runs on the CPU, with small copies of the suites' workloads.")
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     settings = Settings(device, 0 if check_only else runs, rest_ms / 1e3)
-    run = _run(cases, selection, settings, out)
+    run = _run(cases, selection, settings, jobs, out)
     _print(run, as_json, markdown)
     if failures := run.failures():
         output.fail(failures[0] + (f" (and {len(failures) - 1} more)" if failures[1:] else ""))
 
 
-def _run(cases: list[suites.Case], selection: Selection, settings: Settings, out: Path | None) -> Run:
+def _run(cases: list[suites.Case], selection: Selection, settings: Settings, jobs: int, out: Path | None) -> Run:
     run = Run(results.environment(), absent=selection.absent)
     on_gpu = settings.device.type == "cuda"
     # Before any work, so that a path that cannot be written costs none.
     _save(run, out)
+    if jobs > 1:
+        _precompile(cases, selection, settings.device, jobs)
     if on_gpu and settings.runs and any(case.workload.decodes for case in cases):
         run.read_gbps = read_bandwidth(settings.device)
     for case in output.progress(cases):
@@ -103,6 +107,14 @@ def _run(cases: list[suites.Case], selection: Selection, settings: Settings, out
     run.complete = True
     _save(run, out)
     return run
+
+
+def _precompile(cases: list[suites.Case], selection: Selection, device: torch.device, jobs: int) -> None:
+    start = time.monotonic()
+    tasks = precompile.plan((case.workload, selection.of(case.rivals)) for case in cases)
+    output.note(f"Compiling in {min(jobs, len(tasks))} processes.")
+    for number, task in enumerate(precompile.run(tasks, device, jobs), 1):
+        output.note(f"[compiling {number}/{len(tasks)}, {time.monotonic() - start:.0f} s] {task}")
 
 
 def _save(run: Run, out: Path | None) -> None:
@@ -150,7 +162,7 @@ def _custom_cases(shape: dict[str, list[Any]], on_gpu: bool) -> list[suites.Case
     """A case for each combination of the flags' values."""
     workloads = []
     for values in itertools.product(*shape.values()) if shape else ():
-        given = {"batch": 2, "heads": 16, "dim": 128} | dict(zip(shape, values, strict=True))
+        given: dict[str, Any] = {"batch": 2, "heads": 16, "dim": 128} | dict(zip(shape, values, strict=True))
         keys, cached = given.pop("seq", 4096 if on_gpu else 256), given.pop("cached", False)
         implied: dict[str, Any] = {"kv_heads": given["heads"], "v_dim": given["dim"], "queries": 1 if cached else keys}
         if keys < 1:

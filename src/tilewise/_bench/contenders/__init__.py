@@ -17,7 +17,10 @@ OURS = "tilewise"
 
 @dataclass(frozen=True)
 class Contender:
-    """Only a peer counts towards a ratio, and only a peer may be wrong without failing the run."""
+    """Only a peer counts towards a ratio, and only a peer may be wrong without failing the run.
+
+    `compiles` says that it builds kernels on first use, and keeps them on disk.
+    """
 
     name: str
     label: str
@@ -25,12 +28,12 @@ class Contender:
     peer: bool = False
     needs_gpu: bool = False
     load: Callable[[], object] | None = None
+    compiles: bool = False
 
 
 def _variant(name: str, label: str, prepare: Callable[..., Call], **options: object) -> Contender:
-    return Contender(
-        f"{OURS}-{name}", f"{OURS}, {label}", functools.partial(prepare, **options), needs_gpu=name == "triton"
-    )
+    prepare = functools.partial(prepare, **options)
+    return Contender(f"{OURS}-{name}", f"{OURS}, {label}", prepare, needs_gpu=name == "triton", compiles=True)
 
 
 def _sdpa_backend(name: str, label: str, backend: SDPBackend) -> Contender:
@@ -40,7 +43,7 @@ def _sdpa_backend(name: str, label: str, backend: SDPBackend) -> Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender(OURS, OURS, ours.default),
+        Contender(OURS, OURS, ours.default, compiles=True),
         _variant("triton", "portable kernel", ours.default, backend="triton"),
         _variant("deterministic", "deterministic", ours.default, deterministic=True),
         _variant("paged", "pages of 16", ours.paged, page_size=16),
@@ -50,9 +53,9 @@ CONTENDERS = {
         _variant("quantize", "with quantising", ours.quantizing),
         _variant("bf16", "bf16", ours.unquantized),
         Contender("fa3", "FlashAttention-3", flash_attention.fa3, True, True, flash_attention.import_fa3),
-        Contender("fa4", "FlashAttention-4", flash_attention.fa4, True, True, flash_attention.import_fa4),
+        Contender("fa4", "FlashAttention-4", flash_attention.fa4, True, True, flash_attention.import_fa4, True),
         _sdpa_backend("cudnn", "cuDNN", SDPBackend.CUDNN_ATTENTION),
-        Contender("flex", "FlexAttention", pytorch.flex, peer=True, needs_gpu=True),
+        Contender("flex", "FlexAttention", pytorch.flex, peer=True, needs_gpu=True, compiles=True),
         _sdpa_backend("flash", "SDPA flash", SDPBackend.FLASH_ATTENTION),
         _sdpa_backend("efficient", "SDPA efficient", SDPBackend.EFFICIENT_ATTENTION),
         Contender("sdpa", "SDPA", pytorch.sdpa, peer=True),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,8 @@ def import_fa3() -> ModuleType:
 
 
 def import_fa4() -> ModuleType:
+    """It keeps its kernels on disk only if asked before the import."""
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     return importlib.import_module("flash_attn.cute")
 
 

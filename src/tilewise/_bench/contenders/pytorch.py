@@ -96,7 +96,9 @@ def _varlen_flash(inputs: Inputs) -> Call:
     from torch.nn.attention.varlen import varlen_attn
 
     workload = inputs.workload
-    refuse_if(workload.call == "cached" or workload.queries != workload.keys, "it has no window over a cache")
+    refuse_if(
+        workload.call == "cached" or workload.queries != workload.keys, "its window needs as many queries as keys"
+    )
     refuse_if(workload.dtype == "fp8", "it has no FP8")
     sides = (-1 if workload.window is None else workload.window, 0 if workload.causal else -1)
     layout = PACKED if workload.call == "packed" else TOKENS_FIRST

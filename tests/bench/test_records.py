@@ -1,0 +1,62 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tilewise._bench import records, report, results
+from tilewise._bench.errors import UserError
+from tilewise._bench.records import Outcome, Record, Run
+from tilewise._bench.workloads import Workload
+
+SAMPLE = Path(__file__).parent / "samples" / "bench-v1.json"
+
+
+def record(length, ours, *peers):
+    outcomes = {"tilewise": Outcome(ms=ours), "tilewise-triton": Outcome(ms=[0.5] * len(ours))}
+    outcomes |= {name: Outcome(peer=True, ms=ms) for name, ms in zip(("cudnn", "fa3"), peers, strict=False)}
+    return Record("sweep", Workload(1, 1, 1, length, length, 64, 64), outcomes)
+
+
+def test_the_ratio_is_the_median_over_runs_against_each_runs_fastest_peer():
+    assert record(64, [1, 2, 4], [3, 9, 5], [9, 4, 9]).ratio == 2
+    assert record(64, [1]).ratio is None
+
+
+def test_the_summary_has_the_geometric_mean_and_the_worst_cell():
+    summary = next(report.notes("sweep", Run({}, [record(64, [1], [8]), record(128, [2], [3], [1])])))
+    assert "geometric mean 2.000×" in summary
+    assert "worst 0.500× (1×1×128×64 bf16 causal, fa3)" in summary
+
+
+def test_a_run_survives_saving_with_an_infinite_error_as_null(tmp_path):
+    run = Run({"device": "CPU"}, [record(64, [1.5], [2.5])], {"fa4": "missing"}, 3000.0, True)
+    run.records[0].outcomes["cudnn"].error = float("inf")
+    results.save(tmp_path / "new" / "run.json", records.to_document(run))
+    run.records[0].outcomes["cudnn"].error = None
+    assert records.load(tmp_path / "new" / "run.json") == run
+
+
+def test_version_1_opens():
+    run, saved = records.load(SAMPLE), json.loads(SAMPLE.read_text())["records"]
+    assert [str(found.workload) for found in run.records] == [found["name"] for found in saved]
+    assert run.records[0].ratio == pytest.approx(saved[0]["ratio"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"records":[', '"records":', "not JSON"),
+        ('"version":1', '"version":2', "upgrade"),
+        ('"kind":"bench"', '"kind":"ladder"', "holds a 'ladder' result"),
+        ('"records"', '"other"', "has no records"),
+        ('"outcomes"', '"other"', "damaged"),
+        ('"ms":[', '"ms":["slow",', "damaged"),
+        ('"ms":[', '"ms":[0,', "positive time"),
+        ('"batch":2', '"batch":"2"', "batch is a str"),
+        ('"peer":true', '"peer":true,"peak_bytes":[]', "peak_bytes is a list"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused(tmp_path, old, new, message):
+    (tmp_path / "run.json").write_text(SAMPLE.read_text().replace(old, new))
+    with pytest.raises(UserError, match=message):
+        records.load(tmp_path / "run.json")
