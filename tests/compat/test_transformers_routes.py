@@ -124,6 +124,14 @@ def test_a_mask_for_other_keys_is_refused():
         layer.attend(torch.nn.Module(), q, q, q, masks.build_mask(1, 3, 3))
 
 
-def test_a_model_with_attention_of_its_own_fails_rather_than_lose_its_mask():
-    with pytest.raises(TypeError, match="computes with its attention mask"):
+def test_a_model_with_attention_of_its_own_is_refused():
+    with pytest.raises(ValueError, match="computes attention itself"):
         tiny_model("bloom")(**padded_batch("none"))
+
+
+def test_a_model_that_edits_its_mask_is_told_what_to_do():
+    mask = masks.build_mask(1, 3, 3)
+    with pytest.raises(TypeError, match="attn_implementation='sdpa'"):
+        mask[:, 0]
+    with pytest.raises(AttributeError, match="attn_implementation='sdpa'"):
+        mask.to(torch.float32)

@@ -1,6 +1,8 @@
 """Turns a mask function and a padding mask into a Visibility. It waits for the device here, so no layer has to."""
 
 import dataclasses
+import functools
+import sys
 from typing import Any
 
 import torch
@@ -27,6 +29,8 @@ def build_mask(
     # With a static cache, generate builds the mask ahead of the model, which then asks for it again.
     if isinstance(attention_mask, Visibility):
         return attention_mask
+    if not torch.compiler.is_dynamo_compiling():
+        _check_model(type(hints.get("config")).__module__)
     shape, pattern = (batch_size, 1, q_length, kv_length), recognise(mask_function, hints)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
@@ -50,6 +54,17 @@ def build_mask(
         )
     sees_all = pattern == Pattern() and found.spans is None and found.key_mask is None
     return None if sees_all and hints.get("allow_is_bidirectional_skip") else found
+
+
+@functools.cache
+def _check_model(config_module: str) -> None:
+    """transformers accepts any registered name for a model that never looks it up, and would misread our masks."""
+    module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
+    names = vars(module) if module is not None and module.__name__ != config_module else {}
+    if "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names):
+        raise ValueError(
+            "attn_implementation is 'tilewise', but this model computes attention itself; use 'eager' or 'sdpa'"
+        )
 
 
 def _packed(

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tilewise._api.arguments import Window
 
+_NOT_A_TENSOR = "with tilewise it is not a tensor, and this model needs one; use attn_implementation='sdpa' or 'eager'"
+
 
 @dataclass
 class Visibility:
@@ -37,13 +39,11 @@ class Visibility:
     def dim(self) -> int:
         return self.ndim
 
-    def _refuse_tensor_use(self, *operands: Any) -> NoReturn:
-        raise TypeError(
-            "this model computes with its attention mask, which attn_implementation='tilewise' does not build; "
-            "load it with 'sdpa' or 'eager'"
-        )
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"attention_mask has no {name}: {_NOT_A_TENSOR}")
 
-    __getitem__ = __add__ = __radd__ = __invert__ = to = _refuse_tensor_use
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(f"attention_mask cannot be indexed: {_NOT_A_TENSOR}")
 
 
 def spans_as_mask(spans: tuple[Tensor, Tensor], slots: int) -> Tensor:
