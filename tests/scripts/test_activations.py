@@ -9,7 +9,7 @@ import torch
 import tilewise
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-# Eight tokens of one layer, from `capture_activations.py activations_v1.pt --tokens 8 --layers 10`.
+# Format version 1, filled with standard normal numbers: one layer, eight tokens, two query heads of 16.
 SAMPLE = Path(__file__).with_name("activations_v1.pt")
 
 
