@@ -4,6 +4,7 @@ Triton's ordinary launch takes about 79 µs on the host, and compiles anew when 
 of 16, which would make lengths part of the compile key. Here an argument's Python type alone decides its kernel type.
 """
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Hashable
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
@@ -116,5 +118,8 @@ def _kind(value: Any, path: tuple[int, ...], constants: dict[Any, Any], multiple
         return "fp32"
     if hasattr(value, "kernel_type"):
         return value.kernel_type
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # Triton's front end takes a bare int in some places only.
+        value = dataclasses.replace(value, **{name: tl.constexpr(field) for name, field in vars(value).items()})
     constants[path] = value
     return "constexpr"

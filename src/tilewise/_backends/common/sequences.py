@@ -25,7 +25,7 @@ class Ragged(NamedTuple):
 
 class Pages(NamedTuple):
     table: View
-    count: Any
+    total: Any
 
 
 class Span(NamedTuple):

@@ -14,6 +14,14 @@ def source_for(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any]
     return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
 
 
+def given(x: Any) -> Any:
+    """`x is not None`, for kernels. Triton 3.6 cannot ask that of a tuple that has a None among its members."""
+    return gl.constexpr((x.value if isinstance(x, gl.constexpr) else x) is not None)
+
+
+given.__triton_builtin__ = True  # type: ignore[attr-defined]
+
+
 @builtin
 def _tma_add_before_3_8(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)

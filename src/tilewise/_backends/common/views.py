@@ -17,7 +17,10 @@ class AlignedStride(Stride):
 
 
 class View(NamedTuple):
-    """A (batch, heads, seq, dim) tensor. On the host `base` is the tensor, and in a kernel its pointer."""
+    """A (batch, heads, seq, dim) tensor. On the host `base` is the tensor, and in a kernel its pointer.
+
+    A column stride known to be 1 is None: Triton 3.6 loses any other constant that lies in a nested tuple.
+    """
 
     base: Any
     outer_stride: Any
@@ -34,7 +37,7 @@ def is_aligned(tensor: Tensor) -> bool:
 def strides_of(tensor: Tensor) -> tuple[Any, ...]:
     """The rest of a View of this tensor, or of another with its signature."""
     if tensor.stride(3) == 1 and is_aligned(tensor):
-        return (*map(AlignedStride, _moving_strides(tensor)[:3]), tl.constexpr(1))
+        return (*map(AlignedStride, _moving_strides(tensor)[:3]), None)
     return plain_strides_of(tensor)
 
 
@@ -56,3 +59,9 @@ def address(view: View, outer: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl
     """Where a row starts. The indices broadcast."""
     outer, head, row = tl.cast(outer, tl.int64), tl.cast(head, tl.int64), tl.cast(row, tl.int64)
     return view.base + outer * view.outer_stride + head * view.head_stride + row * view.row_stride
+
+
+@triton.jit
+def across(view: View, columns: tl.tensor) -> tl.tensor:
+    """How far these columns lie from the start of their row."""
+    return columns if view.column_stride is None else columns * view.column_stride

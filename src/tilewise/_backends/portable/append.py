@@ -13,7 +13,8 @@ from tilewise._backends.common.buffers import allocator, outline_of
 from tilewise._backends.common.launch import Launch
 from tilewise._backends.common.rule import Rule, plan_rule, scaled_by
 from tilewise._backends.common.sequences import Pages, Ragged, cache_row_of, page_entry, plan_pages, plan_ragged
-from tilewise._backends.common.views import View, address, plain_strides_of, strides_of
+from tilewise._backends.common.versions import given
+from tilewise._backends.common.views import View, across, address, plain_strides_of, strides_of
 from tilewise._backends.portable.memory import load_rows, padded, store_rows
 from tilewise._problem import NewTokens, Problem, Tensors
 
@@ -97,7 +98,7 @@ def append_kernel(
     valid &= (slot == position) & (row >= 0) & (row < ragged.row_count)
     if pages is not None:
         row, slot = page_entry(pages, row, position, valid, config.page_size), position % config.page_size
-        valid &= (row >= 0) & (row < pages.count)
+        valid &= (row >= 0) & (row < pages.total)
 
     lane, kv_heads = tl.arange(0, config.heads_at_once), shape.heads // shape.group
     for first in range(0, kv_heads, config.heads_at_once):
@@ -109,7 +110,7 @@ def append_kernel(
         v_rows = _for_cache(v_rows, values.cache, rule.v_scale, sequence, heads)
         store_rows(keys.cache, address(keys.cache, row, heads, slot), real & valid, k_rows, config.qk_dim)
         store_rows(values.cache, address(values.cache, row, heads, slot), real & valid, v_rows, config.v_dim)
-    if rotary is not None:
+    if given(rotary):
         for first in range(0, shape.heads, config.heads_at_once):
             q_heads, exists = first + lane, first + lane < shape.heads
             q_rows = _rotated(rotary.q, address(rotary.q, outer, q_heads, token), exists, rotary, position, config)
@@ -134,17 +135,17 @@ def _rotated(
     view: View, starts: tl.tensor, real: tl.tensor, rotary: Rotary, position: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     rows = load_rows(view, starts, real, config.qk_dim, config.qk_width)
-    if rotary is not None:
+    if given(rotary):
         columns = tl.arange(0, config.qk_width)[None, :]
         if config.interleaved:
             pair, leads, distance = columns // 2, columns % 2 == 0, 1
         else:
             pair, leads, distance = columns % config.pairs, columns < config.pairs, config.pairs
         turned = columns < 2 * config.pairs
-        partners = starts[:, None] + (columns + tl.where(leads, distance, -distance)) * view.column_stride
+        partners = starts[:, None] + across(view, columns + tl.where(leads, distance, -distance))
         partner = tl.load(partners, real[:, None] & turned, 0.0).to(tl.float32)
-        cos = tl.load(address(rotary.cos, 0, 0, position) + pair * rotary.cos.column_stride, turned, 1.0)
-        sin = tl.load(address(rotary.sin, 0, 0, position) + pair * rotary.sin.column_stride, turned, 0.0)
+        cos = tl.load(address(rotary.cos, 0, 0, position) + across(rotary.cos, pair), turned, 1.0)
+        sin = tl.load(address(rotary.sin, 0, 0, position) + across(rotary.sin, pair), turned, 0.0)
         rows = rows.to(tl.float32) * cos.to(tl.float32) + tl.where(leads, -partner, partner) * sin.to(tl.float32)
     return rows
 

@@ -13,7 +13,7 @@ from tilewise._backends.common.rule import Rule
 from tilewise._backends.common.schedule import Schedule, ticket_count, tile_of
 from tilewise._backends.common.sequences import Span
 from tilewise._backends.common.statistics import Stats, load_stats, row_index
-from tilewise._backends.common.views import View, address
+from tilewise._backends.common.views import View, across, address
 from tilewise._backends.portable.memory import load_keys, load_rows, run_of_rows, store_rows
 from tilewise._backends.portable.scoring import Queries, hides_all, is_kept, scores_of, without_masked_ends
 from tilewise._backends.portable.softmax import block_at, step_count
@@ -67,8 +67,8 @@ def _load_keys(
 
 @triton.jit
 def _tile_gradients(
-    query_side: tuple,
-    key_side: tuple,
+    query_side: tl.tuple,
+    key_side: tl.tuple,
     queries: Queries,
     keys: tl.tensor,
     rule: Rule,
@@ -194,5 +194,5 @@ def bias_kernel(inputs: Inputs, d_bias: View, sizes: Sizes, shape: Shape, rule: 
         total = tl.broadcast_to(tl.sum(total, 1)[:, None], total.shape)
     rows = own_rows * config.rows + tl.arange(0, config.rows)[:, None]
     columns = own_keys * config.keys + tl.arange(0, config.keys)[None, :]
-    pointers = address(d_bias, own_sequence, own_head, rows) + columns * d_bias.column_stride
+    pointers = address(d_bias, own_sequence, own_head, rows) + across(d_bias, columns)
     tl.store(pointers, total.to(d_bias.base.dtype.element_ty), (rows < sizes.rows) & (columns < sizes.keys))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewise._backends.common.blocks import clamp
 from tilewise._backends.common.sequences import Pages, Span, page_entry
-from tilewise._backends.common.views import View, address
+from tilewise._backends.common.views import View, across, address
 
 
 def padded(dim: int, least: int = 16) -> int:
@@ -16,7 +16,7 @@ def padded(dim: int, least: int = 16) -> int:
 def load_rows(view: View, starts: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """The rows that begin at `starts`, with zeros for the padding and for rows not `wanted`, which may be None."""
     columns = tl.arange(0, WIDTH)[None, :]
-    pointers = starts[:, None] + columns * view.column_stride
+    pointers = starts[:, None] + across(view, columns)
     if wanted is None and DIM == WIDTH:
         rows = tl.load(pointers)
     elif wanted is None:
@@ -29,7 +29,7 @@ def load_rows(view: View, starts: tl.tensor, wanted: tl.tensor, DIM: tl.constexp
 @triton.jit
 def store_rows(view: View, starts: tl.tensor, wanted: tl.tensor, rows: tl.tensor, DIM: tl.constexpr) -> None:
     columns = tl.arange(0, rows.shape[1])[None, :]
-    pointers = starts[:, None] + columns * view.column_stride
+    pointers = starts[:, None] + across(view, columns)
     tl.store(pointers, rows.to(view.base.dtype.element_ty), wanted[:, None] & (columns < DIM))
 
 
@@ -57,6 +57,6 @@ def load_keys(
         starts = run_of_rows(view, span.kv_row, kv_head, span.k_start + first_key, config.keys)
     else:
         slots = span.k_start + keys
-        page = clamp(page_entry(pages, span.kv_row, slots, keys < span.k_length, config.page_size), 0, pages.count - 1)
+        page = clamp(page_entry(pages, span.kv_row, slots, keys < span.k_length, config.page_size), 0, pages.total - 1)
         starts = address(view, page, kv_head, slots % config.page_size)
     return load_rows(view, starts, keys < span.k_length if EDGE else None, DIM, WIDTH)

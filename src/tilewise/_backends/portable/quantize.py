@@ -11,7 +11,7 @@ from tilewise._backends import Quantize
 from tilewise._backends.common import rotation
 from tilewise._backends.common.buffers import outline_of, quantized_buffers
 from tilewise._backends.common.launch import Launch
-from tilewise._backends.common.views import View, strides_of
+from tilewise._backends.common.views import View, across, strides_of
 from tilewise._backends.portable.memory import load_rows, padded, run_of_rows, store_rows
 from tilewise._backends.portable.rowwise import Extent, row_tiles, rows_of_program
 from tilewise._problem import SCALE_BLOCK
@@ -61,7 +61,7 @@ def quantize_kernel(x: View, quantized: View, scales: tl.tensor, extent: Extent,
     sources = run_of_rows(x, outer, head, first, config.rows)
     pieces = ()
     for piece in tl.static_range(config.pieces):
-        starts = sources + piece * config.width * x.column_stride
+        starts = sources + across(x, piece * config.width)
         values = load_rows(x, starts, real, min(config.dim - piece * config.width, config.width), config.width)
         pieces += (_rotate(values, config) if config.mixed else values.to(tl.float32),)
     if config.measures:
@@ -76,7 +76,7 @@ def quantize_kernel(x: View, quantized: View, scales: tl.tensor, extent: Extent,
         targets = run_of_rows(quantized, outer, head, first, config.rows)
         for piece in tl.static_range(config.pieces):
             values = tl.clamp(pieces[piece] * (1.0 / scale), -config.limit, config.limit, tl.PropagateNan.ALL)
-            starts = targets + piece * config.width * quantized.column_stride
+            starts = targets + across(quantized, piece * config.width)
             store_rows(quantized, starts, real, values, min(config.dim - piece * config.width, config.width))
 
 

@@ -13,7 +13,8 @@ from tilewise._backends.common.blocks import Blocks, Shape, band_of_keys, is_see
 from tilewise._backends.common.rule import Dropout, Rule, in_base_2
 from tilewise._backends.common.sequences import Span
 from tilewise._backends.common.statistics import INFINITY, LOG2_E, LOWEST, row_index
-from tilewise._backends.common.views import View, address
+from tilewise._backends.common.versions import given
+from tilewise._backends.common.views import View, across, address
 
 _FIRST_MULTIPLIER = tl.constexpr(dropout.FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)
@@ -43,7 +44,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def _load_pairs(view: View, queries: Queries, keys: tl.tensor, BY_ROW: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
     """A tile of the mask or the bias. If it is the same for every query, only one row is loaded."""
     rows = tl.minimum(queries.rows, queries.span.q_length - 1) if BY_ROW else 0
-    pointers = address(view, queries.sequence, queries.head, rows) + keys.to(tl.int64) * view.column_stride
+    pointers = address(view, queries.sequence, queries.head, rows) + across(view, keys)
     return tl.load(pointers, keys < queries.span.k_length, 0) if EDGE else tl.load(pointers)
 
 
@@ -66,11 +67,11 @@ def scores_of(
     if rule.slopes is not None:
         distance = tl.abs(queries.rows + (span.k_length - span.q_length) - keys).to(tl.float32)
         scores -= distance * in_base_2(rule.slopes, queries.sequence, queries.head)
-    if rule.bias is not None:
+    if given(rule.bias):
         bias = _load_pairs(rule.bias, queries, keys, config.bias_by_row, EDGE).to(tl.float32)
         # The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2.
         scores += tl.where((bias < LOWEST / 2) & (bias > -INFINITY), LOWEST, bias * LOG2_E)
-    if rule.mask is not None:
+    if given(rule.mask):
         scores = tl.where(_load_pairs(rule.mask, queries, keys, config.mask_by_row, EDGE), scores, -INFINITY)
     if EDGE:
         seen = is_seen(band_of_keys(shape, span.q_length, span.k_length), queries.rows, keys)
@@ -103,7 +104,7 @@ def is_kept(rate: Dropout, shape: Shape, queries: Queries, keys: tl.tensor) -> t
 @triton.jit
 def without_masked_ends(blocks: Blocks, rule: Rule, queries: Queries, config: tl.constexpr) -> Blocks:
     """Drops the key blocks at each end that the mask hides from all these queries: padding, as a rule."""
-    if rule.mask is not None:
+    if given(rule.mask):
         STEP: tl.constexpr = config.keys if config.mask_by_row or len(queries.head.shape) > 0 else 2048
         lane = tl.arange(0, STEP)[None, :]
         end = tl.minimum(blocks.stop * config.keys, queries.span.k_length)
@@ -128,6 +129,6 @@ def without_masked_ends(blocks: Blocks, rule: Rule, queries: Queries, config: tl
 def hides_all(rule: Rule, queries: Queries, keys: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Whether a padding mask hides every one of these keys."""
     hidden = False
-    if rule.mask is not None and not config.mask_by_row:
+    if given(rule.mask) and not config.mask_by_row:
         hidden = tl.max(_load_pairs(rule.mask, queries, keys, False, True).to(tl.int32)) == 0
     return hidden

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewise._backends.common.gpu import Gpu, required_gpu
 from tilewise._backends.portable.memory import padded
+from tilewise._backends.portable.tuning import tuned_tile
 from tilewise._problem import FP8_DTYPES, Problem, Tensors
 
 Kernel = Literal["forward", "key_sweep", "query_sweep"]
@@ -80,6 +81,8 @@ def table_width(problem: Problem) -> int:
 
 
 def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> Tile:
+    if tuned := tuned_tile(gpu.name, kernel, dtype, width):
+        return Tile(*tuned)
     table = _FLOAT32 if dtype == torch.float32 else _HOPPER if gpu.capability == 90 else _OTHER
     return table[kernel][width]
 

@@ -1,0 +1,1 @@
+"""The `hopper` backend: persistent, warp-specialised Gluon kernels for sm_90."""

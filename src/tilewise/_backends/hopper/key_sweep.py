@@ -1,0 +1,267 @@
+"""The main backward kernel: dK and dV of a tile of keys stay in registers while queries stream past.
+
+Scores are computed transposed, keys by queries, so that the weights and dS feed dV and dK straight from registers.
+Up to head dim 128 two warpgroups take 64 keys each. At 256 one accumulator fills a warpgroup's registers, so both take
+the same 64 keys: one makes dV, and the other dK.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from tilewise._backends.common.blocks import Shape
+from tilewise._backends.common.rule import Rule
+from tilewise._backends.common.schedule import Schedule, Tile
+from tilewise._backends.common.statistics import Stats
+from tilewise._backends.common.versions import given
+from tilewise._backends.common.views import View
+from tilewise._backends.hopper import dq_exchange, mailbox, ptx
+from tilewise._backends.hopper.descriptors import Port
+from tilewise._backends.hopper.key_tiles import Course, Stream, advance, course_of, load_key_tiles
+from tilewise._backends.hopper.mailbox import Work
+from tilewise._backends.hopper.pipeline import (
+    ROWS,
+    accumulator_layout,
+    acquire,
+    as_matrix,
+    await_full,
+    cells,
+    held,
+    read_cell,
+    release,
+    slot_of,
+    tile_buffers,
+    tile_ring,
+)
+from tilewise._backends.hopper.query_tiles import Feed
+from tilewise._backends.hopper.scoring import Rows, capped, edge_scores, row_numbers
+from tilewise._backends.hopper.stores import store_rows
+
+_STREAM_SLOTS = gl.constexpr(2)
+
+
+class Shared(NamedTuple):
+    """`exchange` is None when the query sweep makes dQ."""
+
+    k: Feed
+    v: Feed
+    stream: Stream
+    exchange: Any
+
+
+class Step(NamedTuple):
+    turn: Any
+    held_turn: Any
+    head: Any
+    block: Any
+
+
+@gluon.jit
+def key_sweep_kernel(
+    q: gl.base_value,
+    k: gl.base_value,
+    v: gl.base_value,
+    d_out: gl.base_value,
+    dq_sum: gl.base_value,
+    slides: gl.tuple,
+    stats: Stats,
+    deltas: gl.tensor,
+    dk: View,
+    dv: View,
+    shape: Shape,
+    schedule: Schedule,
+    counter: gl.tensor,
+    rule: Rule,
+    config: gl.constexpr,
+) -> None:
+    work = Work(shape, schedule, counter, mailbox.new_mailbox(2))
+    keys = Feed(Port(k, slides[1]), tile_ring(k, config.key_slots, config.keys, config.qk_width, 2))
+    values = Feed(Port(v, slides[2]), tile_ring(v, 1, config.keys, config.v_width, 2))
+    stream = Stream(
+        Port(q, slides[0]),
+        Port(d_out, slides[3]),
+        tile_ring(q, _STREAM_SLOTS, config.rows, config.qk_width, 2),
+        tile_buffers(d_out, _STREAM_SLOTS, config.rows, config.v_width),
+        gl.allocate_shared_memory(gl.float32, [3 * _STREAM_SLOTS, config.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        cells(_STREAM_SLOTS),
+    )
+    exchange = None
+    if dq_sum is not None:
+        staging = tile_buffers(dq_sum, 2, dq_exchange.HALF_SIDE, dq_exchange.HALF_SIDE)
+        exchange = dq_exchange.Exchange(dq_exchange.new_ring(q.dtype, config), staging, Port(dq_sum, slides[4]))
+    shared = Shared(keys, values, stream, exchange)
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_worker, (work, shared, dk, dv, rule, 0, config)),
+            (_worker, (work, shared, dk, dv, rule, 1, config)),
+            (load_key_tiles, (work, keys, values, stream, stats, deltas, config)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+@gluon.constexpr_function
+def _makes_dk(half: int, keys: int) -> bool:
+    return keys > 64 or half == 1
+
+
+@gluon.constexpr_function
+def _makes_dv(half: int, keys: int) -> bool:
+    return keys > 64 or half == 0
+
+
+@gluon.jit
+def _worker(
+    work: Work, shared: Shared, dk_view: View, dv_view: View, rule: Rule, HALF: gl.constexpr, config: gl.constexpr
+) -> None:
+    letter, held_turn, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    while mailbox.await_request(work, letter) != mailbox.DONE:
+        tile = mailbox.posted_tile(work, letter)
+        release(work.mailbox, letter)
+        course = course_of(work, tile, config)
+        dk = gl.zeros([ROWS, config.qk_width], gl.float32, accumulator_layout(config.qk_width))
+        dv = gl.zeros([ROWS, config.v_width], gl.float32, accumulator_layout(config.v_width))
+        if course.steps > 0:
+            first = Step(turn, held_turn, course.first_head, course.blocks.start)
+            dk, dv = _sweep(dk, dv, first, tile, course, shared, rule, HALF, config)
+            held_turn += 1
+            turn += course.steps
+
+        span, first_key = tile.span, tile.rank * config.keys + HALF * ROWS % config.keys
+        wanted, first_key = first_key + row_numbers(dk) < span.k_length, span.k_start + first_key
+        if _makes_dv(HALF, config.keys):
+            store_rows(dv_view, span.kv_row, tile.head, first_key, wanted, dv, config.v_dim)
+        if _makes_dk(HALF, config.keys):
+            store_rows(dk_view, span.kv_row, tile.head, first_key, wanted, dk * rule.scale, config.qk_dim)
+        letter += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _sweep(
+    dk: gl.tensor,
+    dv: gl.tensor,
+    step: Step,
+    tile: Tile,
+    course: Course,
+    shared: Shared,
+    rule: Rule,
+    HALF: gl.constexpr,
+    config: gl.constexpr,
+) -> tuple:
+    await_full(shared.k.ring, step.held_turn)
+    await_full(shared.v.ring, step.held_turn)
+    if not given(shared.exchange):
+        for _ in range(course.steps):
+            dk, dv = _step(dk, dv, step, None, tile, course, shared, rule, HALF, config)
+            step = _after(step, course)
+        release(shared.v.ring, step.held_turn)
+    else:
+        # dQ runs a step behind, so that neither warpgroup waits for the other's dS.
+        dk, dv = _step(dk, dv, step, None, tile, course, shared, rule, HALF, config)
+        for _ in range(course.steps - 1):
+            behind, step = step, _after(step, course)
+            dk, dv = _step(dk, dv, step, behind, tile, course, shared, rule, HALF, config)
+        release(shared.v.ring, step.held_turn)
+        pending_dq = dq_exchange.start(shared.exchange, step.turn, _held(shared.k, step), HALF)
+        dq_exchange.add(
+            shared.exchange, warpgroup_mma_wait(0, deps=[pending_dq]), tile.span, step.head, step.block, HALF
+        )
+    release(shared.k.ring, step.held_turn)
+    return dk, dv
+
+
+@gluon.jit
+def _after(step: Step, course: Course) -> Step:
+    head, block = advance(course, step.head, step.block)
+    return Step(step.turn + 1, step.held_turn, head, block)
+
+
+@gluon.jit
+def _held(feed: Feed, step: Step) -> gl.shared_memory_descriptor:
+    return held(feed.ring, step.held_turn, step.block)
+
+
+@gluon.jit
+def _start_product(
+    feed: Feed, step: Step, streamed: gl.shared_memory_descriptor, HALF: gl.constexpr, config: gl.constexpr
+) -> gl.base_value:
+    zeros = gl.zeros([ROWS, config.rows], gl.float32, accumulator_layout(config.rows))
+    mine = _held(feed, step).slice(HALF * ROWS % config.keys, ROWS)
+    return warpgroup_mma(mine, streamed.permute([1, 0]), zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _weights(
+    products: gl.tensor, careful: gl.tensor, rows: Rows, step: Step, stream: Stream, rule: Rule, config: gl.constexpr
+) -> tuple:
+    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, products.type.layout)
+    first_stat = slot_of(stream.ring, step.turn) * 3
+    products, factor, cap_slope = capped(products, rule.factor, rule)
+    if rule.slopes is not None or careful:
+        scores = edge_scores(products * factor, rule, rows, step.block * config.rows, True, config.windowed)
+        scores -= stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]
+        weights = gl.exp2(ptx.pin(scores) - stream.stat_slots.index(first_stat + 1).load(BY_COLUMN)[None, :])
+    else:
+        weights = gl.exp2(gl.fma(products, factor, -stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]))
+    return weights, cap_slope
+
+
+@gluon.jit
+def _step(
+    dk: gl.tensor,
+    dv: gl.tensor,
+    step: Step,
+    behind: Step,
+    tile: Tile,
+    course: Course,
+    shared: Shared,
+    rule: Rule,
+    HALF: gl.constexpr,
+    config: gl.constexpr,
+) -> tuple:
+    """One block of queries, and the dQ of the step `behind` it, if there is one."""
+    MAKES_DK: gl.constexpr = _makes_dk(HALF, config.keys)
+    MAKES_DV: gl.constexpr = _makes_dv(HALF, config.keys)
+    stream = shared.stream
+    slot, queries = slot_of(stream.ring, step.turn), acquire(stream.ring, step.turn)
+    d_out = as_matrix(stream.d_out_slots.index(slot))
+    pending_products = _start_product(shared.k, step, queries, HALF, config)
+    if MAKES_DK:
+        pending_d_weights = _start_product(shared.v, step, d_out, HALF, config)
+    careful = ptx.uniform(read_cell(stream.careful, slot, 4)) != 0
+    first_key = tile.rank * config.keys + HALF * ROWS % config.keys
+    rows = Rows(Tile(tile.sequence, step.head, tile.rank, tile.span), course.band, first_key)
+    products = warpgroup_mma_wait(1 if MAKES_DK else 0, deps=[pending_products])
+    weights, cap_slope = _weights(products, careful, rows, step, stream, rule, config)
+
+    if MAKES_DK:
+        delta = stream.stat_slots.index(slot * 3 + 2).load(gl.SliceLayout(0, weights.type.layout))
+        d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+        d_products = ptx.as_operand(weights * cap_slope * (d_weights - delta[None, :]), dk, queries.dtype)
+    if MAKES_DV:
+        weights = ptx.as_operand(weights, dv, queries.dtype)
+        pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
+    if behind is not None:
+        pending_dq = dq_exchange.start(shared.exchange, behind.turn, _held(shared.k, step), HALF)
+    if MAKES_DK:
+        pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
+    if behind is not None:
+        dq = warpgroup_mma_wait(1, deps=[pending_dq])
+    if given(shared.exchange):
+        dq_exchange.share(shared.exchange, step.turn, d_products, HALF)
+    if behind is not None:
+        dq_exchange.add(shared.exchange, dq, tile.span, behind.head, behind.block, HALF)
+
+    if MAKES_DK and MAKES_DV:
+        dk, dv, _, _ = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv, weights, d_products])
+    elif MAKES_DK:
+        dk, _ = warpgroup_mma_wait(0, deps=[pending_dk, d_products])
+    else:
+        dv, _ = warpgroup_mma_wait(0, deps=[pending_dv, weights])
+    release(stream.ring, step.turn)
+    return dk, dv

@@ -1,0 +1,117 @@
+"""The loading warp of the key sweep, which holds a tile of keys while the queries of several heads stream past."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from tilewise._backends.common.blocks import Band, Blocks, band_of_queries, visible_blocks
+from tilewise._backends.common.schedule import Tile, ticket_count, tile_of
+from tilewise._backends.common.statistics import Stats, load_stats, row_index
+from tilewise._backends.common.versions import sync_partition, tma_load
+from tilewise._backends.hopper import mailbox
+from tilewise._backends.hopper.descriptors import Port, origin
+from tilewise._backends.hopper.mailbox import Work
+from tilewise._backends.hopper.pipeline import Ring, await_empty, fill, slot_of, write_cell
+from tilewise._backends.hopper.query_tiles import Feed
+from tilewise._backends.hopper.scoring import any_huge
+
+
+class Stream(NamedTuple):
+    """A slot holds a block of q (in the ring), of dO, of its three row statistics, and whether it needs care."""
+
+    q: Port
+    d_out: Port
+    ring: Ring
+    d_out_slots: Any
+    stat_slots: Any
+    careful: Any
+
+
+class Course(NamedTuple):
+    """The steps of a tile: the same blocks of queries for each of `heads` heads."""
+
+    band: Band
+    blocks: Blocks
+    first_head: Any
+    steps: Any
+
+
+@gluon.jit
+def course_of(work: Work, tile: Tile, config: gl.constexpr) -> Course:
+    span, first_key = tile.span, tile.rank * config.keys
+    band = band_of_queries(work.shape, span.q_length, span.k_length)
+    blocks = visible_blocks(band, first_key, gl.minimum(first_key + config.keys, span.k_length) - 1, config.rows)
+    heads = work.shape.heads // work.schedule.heads
+    return Course(band, blocks, tile.head * heads, (blocks.stop - blocks.start) * heads)
+
+
+@gluon.jit
+def advance(course: Course, head: gl.tensor, block: gl.tensor) -> tuple:
+    wraps = block + 1 == course.blocks.stop
+    return gl.where(wraps, head + 1, head), gl.where(wraps, course.blocks.start, block + 1)
+
+
+@gluon.jit
+def load_key_tiles(
+    work: Work, keys: Feed, values: Feed, stream: Stream, stats: Stats, deltas: gl.tensor, config: gl.constexpr
+) -> None:
+    total, ticket = ticket_count(work.schedule, work.shape, config.keys, True), gl.program_id(0)
+    letter, held_turn, turn = 0, 0, 0
+    while ticket < total:
+        tile = tile_of(ticket, work.schedule, work.shape, config.keys, True)
+        mailbox.post(work, letter, mailbox.FRESH, ticket, tile)
+        span, course = tile.span, course_of(work, tile, config)
+        head, block = course.first_head, course.blocks.start
+        for step in range(course.steps):
+            _fill_stream(work, stream, turn + step, stats, deltas, tile, course.blocks, head, block, config)
+            if step == 0:
+                _fill_held(keys, held_turn, tile, head // work.shape.group, config)
+                _fill_held(values, held_turn, tile, head // work.shape.group, config)
+            head, block = advance(course, head, block)
+        held_turn += (course.steps > 0).to(gl.int32)
+        turn += course.steps
+        letter += 1
+        ticket = mailbox.next_ticket(work, total)
+    mailbox.post_done(work, letter)
+
+
+@gluon.jit
+def _fill_held(feed: Feed, turn: gl.tensor, tile: Tile, kv_head: gl.tensor, config: gl.constexpr) -> None:
+    outer, row = origin(feed.port, tile.span.kv_row, tile.span.k_start, tile.span.k_length)
+    fill(feed.ring, turn, feed.port.descriptor, outer, kv_head, row + tile.rank * config.keys)
+
+
+@gluon.jit
+def _fill_stream(
+    work: Work,
+    stream: Stream,
+    turn: gl.tensor,
+    stats: Stats,
+    deltas: gl.tensor,
+    tile: Tile,
+    blocks: Blocks,
+    head: gl.tensor,
+    block: gl.tensor,
+    config: gl.constexpr,
+) -> None:
+    """Statistics go through registers, not TMA: they need no alignment that way, and absent rows get their +inf."""
+    span, first = tile.span, block * config.rows
+    lane = gl.arange(0, config.rows, gl.BlockedLayout([1], [32], [1], [0]))
+    row_stats = load_stats(stats, deltas, row_index(work.shape, span, head, first) + lane, lane < span.q_length - first)
+    ragged_keys = (tile.rank + 1) * config.keys > span.k_length
+    careful = any_huge(row_stats[0]) | ragged_keys | (block < blocks.whole_start) | (block >= blocks.whole_stop)
+
+    slot = slot_of(stream.ring, turn)
+    await_empty(stream.ring, turn)
+    for index in gl.static_range(3):
+        stream.stat_slots.index(slot * 3 + index).store(row_stats[index])
+    write_cell(stream.careful, slot, careful.to(gl.int32))
+    sync_partition()
+    full = stream.ring.full.index(slot)
+    mbarrier.expect(full, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)
+    outer, row = origin(stream.q, span.q_row, span.q_start, span.q_length)
+    tma_load(stream.q.descriptor, [outer, head, row + first, 0], full, stream.ring.slots.index(slot))
+    outer, row = origin(stream.d_out, span.q_row, span.q_start, span.q_length)
+    tma_load(stream.d_out.descriptor, [outer, head, row + first, 0], full, stream.d_out_slots.index(slot))

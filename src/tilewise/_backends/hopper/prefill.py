@@ -1,0 +1,55 @@
+"""Launches the forward kernel."""
+
+import math
+
+from torch import Tensor
+
+from tilewise._backends.common.blocks import shape_of
+from tilewise._backends.common.buffers import outline_of
+from tilewise._backends.common.gpu import required_gpu
+from tilewise._backends.common.launch import Launch
+from tilewise._backends.common.rule import plan_rule
+from tilewise._backends.common.schedule import Tiling, plan_schedule
+from tilewise._backends.common.sequences import plan_pages
+from tilewise._backends.common.statistics import Fill, Stats
+from tilewise._backends.common.views import View, is_aligned, strides_of
+from tilewise._backends.hopper.descriptors import Geometry
+from tilewise._backends.hopper.forward import forward_kernel
+from tilewise._backends.hopper.mailbox import ticket_counter
+from tilewise._backends.hopper.tiles import forward_config
+from tilewise._problem import Problem, Tensors
+
+# The registers of each thread at launch, by warpgroups that compute. The loading warp then gives most of its up.
+REGISTERS = {2: 168, 3: 128}
+# The columns of one swizzled strip of a 16-bit tile.
+_STRIP = 64
+
+
+def plan_prefill(problem: Problem, tensors: Tensors, few: int) -> Fill:
+    config = forward_config(problem, tensors)
+    launch = Launch(forward_kernel, problem.device, num_warps=4, maxnreg=REGISTERS[config.groups])
+    token_bytes = problem.qk_dim * tensors.k.element_size() + problem.v_dim * tensors.v.element_size()
+    tiling = Tiling(64 * config.groups, False)
+    tickets, schedule = plan_schedule(problem, tensors, tiling, problem.heads, token_bytes, few)
+    programs = min(tickets, required_gpu(problem.device).processors)
+
+    def streamed(tensor: Tensor, width: int) -> Geometry:
+        if problem.page_size is None:
+            return Geometry(tensor, config.keys, width, problem.ragged)
+        return Geometry(tensor, math.gcd(config.keys, problem.page_size), min(width, _STRIP), True)
+
+    outline = outline_of(tensors.q, problem.v_dim, problem.out_dtype)
+    q = Geometry(tensors.q, 64, config.qk_width, problem.packed)
+    k, v = streamed(tensors.k, config.qk_width), streamed(tensors.v, config.v_width)
+    o = Geometry(outline, 64, config.v_width, problem.packed) if is_aligned(outline) else None
+    slides, out_strides = (q.slide, k.slide, v.slide, o and o.slide), strides_of(outline)
+    shape, rule, pages, device = shape_of(problem), plan_rule(problem, tensors), plan_pages(tensors), problem.device
+
+    def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
+        launch(
+            programs, q.of(tensors.q), k.of(tensors.k), v.of(tensors.v), o and o.of(out), slides,
+            View(out, *out_strides), stats, shape, schedule(tensors), ticket_counter(device), rule(tensors),
+            pages(tensors), config,
+        )  # fmt: skip
+
+    return fill

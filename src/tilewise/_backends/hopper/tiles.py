@@ -1,0 +1,90 @@
+"""Tile sizes of the Hopper kernels, by head dim, measured on an H100. Nothing is tuned at call time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewise._backends.portable.memory import padded
+from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors
+
+MAX_HEAD_DIM = 256
+
+
+class QueryTile(NamedTuple):
+    """`groups` warpgroups of 64 queries. `overlap` runs the product with V behind the next block's softmax."""
+
+    groups: int
+    keys: int
+    key_slots: int
+    value_slots: int
+    overlap: bool = False
+
+
+# By the larger padded head dim. At 64 there are registers for a third warpgroup, which hides more than overlap does.
+FORWARD = {64: QueryTile(3, 128, 4, 4), 128: QueryTile(2, 128, 2, 2, True), 256: QueryTile(2, 64, 2, 2, True)}
+QUERY_SWEEP = {64: QueryTile(2, 128, 4, 4), 128: QueryTile(2, 128, 2, 2), 256: QueryTile(2, 64, 2, 1)}
+
+
+class KeyTile(NamedTuple):
+    keys: int
+    rows: int
+    key_slots: int
+
+
+KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 2), 256: KeyTile(64, 64, 1)}
+
+
+@dataclass(frozen=True)
+class Dims:
+    qk_dim: int
+    qk_width: int
+    v_dim: int
+    v_width: int
+    windowed: bool
+
+
+@dataclass(frozen=True)
+class QueryConfig(Dims):
+    groups: int
+    keys: int
+    key_slots: int
+    value_slots: int
+    overlap: bool
+    values_lag: int
+    out_through_queries: bool
+    page_size: int
+
+
+@dataclass(frozen=True)
+class KeyConfig(Dims):
+    keys: int
+    rows: int
+    key_slots: int
+
+
+def table_width(problem: Problem) -> int:
+    return padded(max(problem.qk_dim, problem.v_dim), 64)
+
+
+def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
+    qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
+    # At 256 there is no room for another tile, so the output leaves through the queries'.
+    crowded = qk_width == v_width == 256 and tensors.q.dtype not in FP8_DTYPES
+    dims = _dims(problem, qk_width, v_width)
+    return QueryConfig(*dims, *FORWARD[table_width(problem)], 1, crowded, problem.page_size or 0)
+
+
+def query_sweep_config(problem: Problem) -> QueryConfig:
+    return QueryConfig(*_backward_dims(problem), *QUERY_SWEEP[table_width(problem)], 0, False, 0)
+
+
+def key_sweep_config(problem: Problem) -> KeyConfig:
+    return KeyConfig(*_backward_dims(problem), *KEY_SWEEP[table_width(problem)])
+
+
+def _backward_dims(problem: Problem) -> tuple[int, int, int, int, bool]:
+    least = min(table_width(problem), 128)
+    return _dims(problem, padded(problem.qk_dim, least), padded(problem.v_dim, least))
+
+
+def _dims(problem: Problem, qk_width: int, v_width: int) -> tuple[int, int, int, int, bool]:
+    return problem.qk_dim, qk_width, problem.v_dim, v_width, problem.left != UNLIMITED
