@@ -7,7 +7,7 @@ import typer
 
 import tilewise
 from tilewise._bench.errors import UserError
-from tilewise._cli import bench, ladder, output, plot, profile
+from tilewise._cli import bench, doctor, inspect, ladder, output, plot, profile, tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -15,6 +15,9 @@ app.command()(bench.bench)
 app.command()(plot.plot)
 app.command()(ladder.ladder)
 app.command()(profile.profile)
+app.command()(inspect.inspect)
+app.command()(tune.tune)
+app.command()(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

@@ -56,6 +56,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     sums = torch.zeros_like(maxima)
     _keys_outer[1, heads, batch](
         strided(q), strided(k), strided(v), strided(out), strided(maxima), strided(sums),
-        (query_count, k.shape[2]), dim**-0.5, rows, keys, padded(dim), causal, num_warps=4, num_stages=1,
+        (query_count, k.shape[2]), dim**-0.5, rows, keys, padded(dim), causal,
+        num_warps=4, num_stages=1, enable_fp_fusion=True,
     )  # fmt: skip
     return out.to(q.dtype)

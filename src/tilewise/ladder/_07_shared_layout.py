@@ -82,6 +82,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, swizzle: bool) -> T
     out = torch.empty_like(q)
     _shared_layout_kernel[triton.cdiv(query_count, rows), heads, batch](
         strided(q), strided(k), strided(v), strided(out), (query_count, k.shape[2]), dim**-0.5,
-        rows, keys, width, causal, _shared_layout(width, swizzle), _shared_layout(keys, swizzle), num_warps=4,
+        rows, keys, width, causal, _shared_layout(width, swizzle), _shared_layout(keys, swizzle),
+        num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
     return out

@@ -51,6 +51,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     out = torch.empty_like(q)
     _causal_skip[triton.cdiv(query_count, rows), heads, batch](
         strided(q), strided(k), strided(v), strided(out), (query_count, k.shape[2]), math.log2(math.e) * dim**-0.5,
-        rows, keys, padded(dim), causal, num_warps=8, num_stages=1,
+        rows, keys, padded(dim), causal,
+        num_warps=8, num_stages=1, enable_fp_fusion=True,
     )  # fmt: skip
     return out

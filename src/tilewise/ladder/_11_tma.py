@@ -62,6 +62,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, depth: int) -> Tens
     _tma[triton.cdiv(query_count, rows), heads, batch](
         _described(q, rows, width), _described(k, keys, width), _described(v, keys, width), strided(out),
         (query_count, k.shape[2]), math.log2(math.e) * dim**-0.5,
-        rows, keys, width, causal, num_warps=8, num_stages=depth,
+        rows, keys, width, causal,
+        num_warps=8, num_stages=depth, enable_fp_fusion=True,
     )  # fmt: skip
     return out

@@ -70,6 +70,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     _fp8[triton.cdiv(query_count, rows), heads, batch](
         _described(q, rows, width), _described(k, keys, width), _described(v, width, keys), strided(out),
         (q_scale, k_scale, v_scale), (query_count, k.shape[2]), math.log2(math.e) * dim**-0.5,
-        rows, keys, width, causal, num_warps=8, num_stages=3,
+        rows, keys, width, causal,
+        num_warps=8, num_stages=3, enable_fp_fusion=True,
     )  # fmt: skip
     return out

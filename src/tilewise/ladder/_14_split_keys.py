@@ -79,7 +79,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, split: bool) -> Ten
     out = torch.empty_like(q)
     _attend_to_share[shares * blocks, heads, batch](
         strided(q), strided(k), strided(v), *partials, (query_count, k.shape[2]), math.log2(math.e) * dim**-0.5,
-        keys_per_share, rows, keys, padded(dim), causal, num_warps=4, num_stages=3,
+        keys_per_share, rows, keys, padded(dim), causal,
+        num_warps=4, num_stages=3, enable_fp_fusion=True,
     )  # fmt: skip
-    _merge_shares[query_count, heads, batch](*partials, strided(out), blocks * rows, padded(shares), padded(dim))
+    _merge_shares[query_count, heads, batch](
+        *partials, strided(out), blocks * rows, padded(shares), padded(dim), enable_fp_fusion=True
+    )
     return out

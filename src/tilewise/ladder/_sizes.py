@@ -6,7 +6,7 @@ DECODE_TILE = (16, 64)
 
 def fp32_tile(dim: int) -> tuple[int, int]:
     """Without tensor cores the operands pass through registers, so wide heads need small tiles."""
-    return (64, 32) if dim <= 32 else (32, 32) if dim <= 128 else (16, 16)
+    return (64, 32) if dim <= 32 else (32, 32) if dim <= 64 else (32, 16) if dim <= 128 else (16, 16)
 
 
 def padded(dim: int, least: int = 16) -> int:

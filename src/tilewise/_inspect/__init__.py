@@ -1,0 +1,1 @@
+"""Compiles kernels without a GPU, and reads what the compiler made of them."""

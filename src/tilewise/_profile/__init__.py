@@ -1,0 +1,1 @@
+"""Measures the ladder, and reads the hardware's counters through Nsight Compute."""

@@ -1,0 +1,76 @@
+"""`tilewise profile`, with a stand-in for ncu."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.cli.commands import assert_one_line
+from tests.profile.made_up import TENSOR, install_ncu, raw_page
+from tilewise._cli import profile
+from tilewise._profile import nsight, worker
+from tilewise._profile.targets import Job
+from tilewise._profile.workload import Workload
+
+
+@pytest.fixture(autouse=True)
+def _any_machine(monkeypatch):
+    monkeypatch.setattr(profile, "_l2_bytes", lambda: 50 << 20)
+
+
+def test_two_targets_side_by_side_with_the_clocks_left_alone(tilewise, tmp_path, monkeypatch):
+    log = install_ncu(tmp_path, monkeypatch, raw_page((0, {}), (1, {TENSOR: 20})), [None, None])
+    status, out, _ = tilewise("profile exp2 triton --markdown")
+    assert status == 0
+    assert "| bound | tensor cores | latency |" in out
+    assert "| HBM read | 12 MB | 12 MB |" in out
+    assert "| HBM, model | 134 MB | 134 MB |" in out
+    assert "Nsight (TheoreticalOccupancy): Few warps" in out
+    assert "Here: Leave it for now" in out
+    assert "--clock-control none" in log.read_text().splitlines()[0]
+
+
+def test_a_target_that_fails_leaves_the_other_its_result(tilewise, tmp_path, monkeypatch):
+    install_ncu(tmp_path, monkeypatch, raw_page((1, {})), ["ValueError: no", None])
+    status, out, _ = tilewise("profile exp2 hopper --json")
+    result = json.loads(out)
+    assert (status, result["failed"]) == (1, {"exp2": "ValueError: no"})
+    assert [(row["target"], row["verdict"]["bound"]) for row in result["rows"]] == [("hopper", "tensor cores")]
+
+
+@pytest.mark.parametrize(
+    ("ncu", "flags", "words"),
+    [
+        ({"instead": "sys.exit('==ERROR== ERR_NVGPUCTRPERM')"}, "", "NVreg_RestrictProfilingToAdminUsers=0"),
+        ({"instead": "sys.exit('==ERROR== Something new')"}, "", "Something new"),
+        ({"instead": "time.sleep(60)"}, "--timeout 1", "raise --timeout"),
+        ({"raw": raw_page((0, {}), (0, {})), "outcomes": [None]}, "--max-kernels 1", "raise --max-kernels"),
+        ({}, "", "ncu stopped"),
+        ({}, "flash", "nothing is named 'flash'"),
+        ({}, "absent:attend", "cannot import absent"),
+    ],
+)
+def test_a_failure_is_one_line_with_the_fix(tilewise, tmp_path, monkeypatch, ncu, flags, words):
+    install_ncu(tmp_path, monkeypatch, **ncu)
+    assert_one_line(tilewise(f"profile exp2 {flags}"), words)
+
+
+def test_a_missing_ncu(tilewise, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(nsight, "_INSTALL_PATTERNS", ())
+    assert_one_line(tilewise("profile exp2"), "install Nsight Compute")
+
+
+def test_the_worker_warms_up_unwatched_and_survives_a_failing_job(tmp_path, monkeypatch, capsys):
+    for owner, name in [(torch.cuda.profiler, "start"), (torch.cuda.profiler, "stop"), (torch.cuda.nvtx, "range_push")]:
+        monkeypatch.setattr(owner, name, lambda *label, name=name: print(name, *label))
+    for owner, name in [(torch.cuda, "synchronize"), (torch.cuda.nvtx, "range_pop")]:
+        monkeypatch.setattr(owner, name, lambda: None)
+    (tmp_path / "own.py").write_text("def attend(q, k, v, causal): print('call')")
+    small = Workload(1, 1, 8, 8, 16)
+    worker.write_jobs(tmp_path, [Job("hopper", small), Job(f"{tmp_path}/own.py:attend", small)])
+    worker.run_jobs(tmp_path, "cpu")
+    failure, success = json.loads((tmp_path / worker.OUTCOMES_FILE).read_text())
+    assert ("cannot run this call" in failure, success) == (True, None)
+    assert capsys.readouterr().out.splitlines() == ["call", "start", "range_push tilewise_job_1", "call", "stop"]
