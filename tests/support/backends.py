@@ -1,0 +1,119 @@
+"""The `backend` fixture, which runs one test on every backend that this machine has."""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import tilewise
+from tests.support.memory import trim_allocator
+from tilewise._problem import FP8_DTYPES
+
+HAS_GPU = torch.cuda.is_available()
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+
+# What the Hopper kernels leave to the portable ones.
+_PORTABLE_ONLY = {"mask", "bias", "dropout", "fp32", "unaligned", "head dim over 256"}
+_FEATURES = _PORTABLE_ONLY | {"fp8", "gpu"}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A backend and where it runs. The name None stands for automatic choice."""
+
+    name: str | None
+    device: torch.device
+    context: Callable = contextlib.nullcontext
+
+    @property
+    def simulated(self):
+        """Whether GPU kernels run on the CPU: slowly, and without bfloat16 or FP8."""
+        return self.name in ("triton", "hopper") and self.device.type == "cpu"
+
+    @property
+    def half(self):
+        """The 16-bit dtype that most tests share, so that few kernel variants are compiled."""
+        return torch.float16 if self.simulated else torch.bfloat16
+
+    def size(self, on_cpu, on_gpu):
+        """Lengths on the CPU stay under 700, which a simulated kernel can manage."""
+        return on_gpu if self.device.type == "cuda" else on_cpu
+
+    def takes(self, *features):
+        assert set(features) <= _FEATURES, f"unknown features in {features}"
+        return not (
+            (self.name == "hopper" and _PORTABLE_ONLY.intersection(features))
+            or ("fp8" in features and (self.simulated or not _has_fp8(self.device)))
+            or ("gpu" in features and self.device.type != "cuda")
+        )
+
+    def require(self, *features):
+        if not self.takes(*features):
+            pytest.skip(f"{self.name} on {self.device} lacks one of: {', '.join(features)}")
+
+    def normal(self, *shape, dtype=None):
+        return torch.randn(shape, device=self.device).to(dtype or self.half)
+
+    def qkv(self, queries, keys=None, *, batch=1, heads=2, kv_heads=None, dim=64, v_dim=None, dtype=None):
+        keys, kv_heads = queries if keys is None else keys, kv_heads or heads
+        return (
+            self.normal(batch, heads, queries, dim, dtype=dtype),
+            self.normal(batch, kv_heads, keys, dim, dtype=dtype),
+            self.normal(batch, kv_heads, keys, v_dim or dim, dtype=dtype),
+        )
+
+    def packed_qkv(self, queries, keys=None, **sizes):
+        return tuple(x[0].transpose(0, 1).contiguous() for x in self.qkv(queries, keys, **sizes))
+
+    def indices(self, values):
+        return torch.as_tensor(values, dtype=torch.int32, device=self.device)
+
+    def offsets(self, lengths):
+        return self.indices([0, *lengths]).cumsum(0, dtype=torch.int32)
+
+    def attention(self, *arguments, **options):
+        return tilewise.attention(*arguments, **options, backend=self.name)
+
+    def varlen_attention(self, *arguments, **options):
+        return tilewise.varlen_attention(*arguments, **options, backend=self.name)
+
+    def cached_attention(self, q, k_cache, *arguments, **options):
+        try:
+            return tilewise.cached_attention(q, k_cache, *arguments, **options, backend=self.name)
+        except ValueError as error:
+            # The Hopper kernels take only the paged and FP8 caches that TMA can feed them from.
+            optional = options.get("block_table") is not None or k_cache.dtype in FP8_DTYPES
+            if self.name == "hopper" and optional and "cannot run this call" in str(error):
+                pytest.skip(str(error))
+            raise
+
+
+def _has_fp8(device):
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+AUTOMATIC = Backend(None, CUDA if HAS_GPU else CPU)
+
+CPU_BACKENDS = {"torch": Backend("torch", CPU), "triton": Backend("triton", CPU)}
+if not HAS_GPU and importlib.util.find_spec("tests.emulator"):
+    CPU_BACKENDS["emulated"] = Backend("hopper", CPU, importlib.import_module("tests.emulator").emulated_hopper)
+
+# Every entry here runs every test that takes `backend`.
+BACKENDS = [
+    *(
+        [pytest.param(Backend("triton", CUDA), id="triton")]
+        if HAS_GPU
+        else [pytest.param(backend, id=name) for name, backend in CPU_BACKENDS.items()]
+    ),
+    pytest.param(Backend("hopper", CUDA), id="hopper", marks=pytest.mark.hopper),
+]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with request.param.context():
+        yield request.param
+    trim_allocator()
