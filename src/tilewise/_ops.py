@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tilewise import _dispatch
 from tilewise._backends.common.buffers import empty_in_order_of, quantized_buffers
@@ -33,8 +34,24 @@ def is_traced(q: Tensor) -> bool:
     )
 
 
+def refuse_transforms() -> None:
+    """A kernel reads plain memory, so it would miss a transform's batch axis and drop a tangent."""
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "tilewise does not run under torch.func transforms such as vmap, grad and jvp; "
+            "fold the mapped axis into the batch, and take gradients with torch.autograd.grad"
+        )
+    # Looking for tangents would not do: under torch.compile they are hidden, or lost before they get here.
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(
+            "tilewise has no forward-mode derivative; "
+            "call it outside forward_ad.dual_level, or use torch's math attention backend"
+        )
+
+
 def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     """The output and the row statistics. Differentiable when the options ask for the training statistics."""
+    refuse_transforms()
     if is_traced(tensors.q):
         return torch.ops.tilewise.attention(*tensors, *options)
     if options.stat_planes == TRAINING_STATS:
@@ -44,6 +61,7 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 def append(tensors: Tensors, options: Options, new: NewTokens, interleaved: bool) -> Tensor:
     """Writes new keys and values to the cache, and returns q, rotated if the keys were."""
+    refuse_transforms()
     if is_traced(tensors.q):
         rotated = torch.ops.tilewise.append(*new, interleaved, *tensors, *options)
         return tensors.q if new.cos is None else rotated
@@ -89,6 +107,11 @@ def _backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[T
     tensors, bias_gradient = Tensors(*inputs), ctx.needs_input_grad[3]
     if ctx.options.stat_planes != TRAINING_STATS:
         raise RuntimeError("this attention call was traced without gradients; trace it with inputs that require them")
+    refuse_transforms()
+    if any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in (d_out, d_stats)):
+        raise RuntimeError(
+            "tilewise attention takes one upstream gradient at a time; leave is_grads_batched and vectorize unset"
+        )
     d_out = torch.zeros_like(out) if d_out is None else d_out
     saved = Saved(out, stats, d_out, None if d_stats is None else d_stats[0])
     found: Sequence[Tensor | None]

@@ -39,6 +39,7 @@ def quantize_fp8(
         raise ValueError(f"the rotation needs a head dim that is a multiple of 16, not {x.shape[3]}; pad it with zeros")
     if torch.is_grad_enabled() and x.requires_grad:
         arguments.refuse_gradient("quantize_fp8")
+    _ops.refuse_transforms()
     if _ops.is_traced(x):
         return _ops.quantize(x, dtype, per == "block", bool(rotate))
     return _dispatch.quantizer(x, dtype, per == "block", bool(rotate))(x)
