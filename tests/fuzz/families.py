@@ -1,0 +1,96 @@
+"""What a kernel is compiled for. A kernel takes seconds to compile, so many cases share each of these."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tests.support.fp8 import E4M3, E5M2
+
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+
+_SCORES = ("window", "softcap", "alibi", "sinks")
+_TRAINING = ("gradient", "deterministic", "dropout")
+# "few" keeps the queries few enough to decode, and "by-key" makes a mask or a bias the same for every query.
+TRAITS = {
+    "dense": (*_SCORES, *_TRAINING, "unaligned", "few", "mask", "bias", "by-key"),
+    "packed": (*_SCORES, *_TRAINING, "unaligned"),
+    "cached": (*_SCORES, "unaligned", "few", "packed", "append", "rotary", "interleaved", "rows", "padding", "fp8"),
+    "fp8": (*_SCORES, "e5m2", "wide-values"),
+    "quantize": ("unaligned", "e5m2", "rotate"),
+    "merge": ("gradient",),
+    "sdpa": ("gradient", "mask", "bias"),
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    call: str
+    backend: str | None
+    dtype: torch.dtype
+    dims: tuple[int, int]
+    traits: str = ""
+    page_size: int | None = None
+
+    def __post_init__(self):
+        assert set(self.traits.split()) <= set(TRAITS[self.call]), f"{self.call} lacks one of: {self.traits}"
+
+    def __contains__(self, trait):
+        return trait in self.traits.split()
+
+    def __str__(self):
+        dtype, pages = str(self.dtype).removeprefix("torch."), [f"pages{self.page_size}"] * bool(self.page_size)
+        words = [self.call, self.backend or "chosen", dtype, "x".join(map(str, self.dims)), *self.traits.split()]
+        return "-".join(words + pages)
+
+    @property
+    def fp8_dtype(self):
+        return E5M2 if "e5m2" in self else E4M3
+
+
+COMPILED = [
+    Family("dense", "hopper", BF16, (64, 64), "gradient"),
+    Family("dense", "hopper", BF16, (128, 128), "gradient"),
+    Family("dense", "hopper", BF16, (256, 256), "gradient"),
+    Family("dense", "hopper", FP16, (80, 80), "gradient deterministic window softcap alibi sinks"),
+    Family("dense", "hopper", BF16, (192, 128), "gradient window"),
+    Family("packed", "hopper", BF16, (128, 128), "gradient"),
+    Family("packed", "hopper", FP16, (40, 64), "gradient deterministic window alibi sinks"),
+    Family("dense", "triton", BF16, (64, 64), "gradient window"),
+    Family("dense", "triton", FP32, (24, 40), "gradient window softcap alibi sinks"),
+    Family("packed", "triton", BF16, (128, 128), "gradient window softcap alibi sinks dropout"),
+    Family("sdpa", None, BF16, (64, 64), "gradient"),
+    Family("sdpa", None, BF16, (64, 64), "mask"),
+    Family("dense", "hopper", FP16, (64, 64), "window softcap"),
+    Family("dense", "triton", BF16, (64, 64), "window mask bias by-key"),
+    Family("dense", "triton", FP16, (30, 7), "gradient unaligned mask bias dropout"),
+    Family("cached", "triton", FP32, (20, 12), "few unaligned append rotary interleaved rows padding", page_size=3),
+    Family("dense", "triton", BF16, (320, 512), "window"),
+    Family("dense", "triton", BF16, (64, 64), "few window"),
+    Family("cached", "hopper", BF16, (64, 64), "append rows padding"),
+    Family("cached", "hopper", BF16, (128, 128), "packed append rotary window", page_size=16),
+    Family("cached", "hopper", FP16, (96, 96), "softcap alibi sinks", page_size=256),
+    Family("cached", "triton", BF16, (128, 128), "few append rotary window", page_size=16),
+    Family("cached", "triton", BF16, (64, 64), "few append fp8 window softcap alibi sinks"),
+    Family("cached", "triton", FP16, (64, 64), "packed append window padding", page_size=1),
+    Family("fp8", "hopper", BF16, (128, 128)),
+    Family("fp8", "hopper", FP16, (64, 64), "e5m2 wide-values window softcap sinks"),
+    Family("fp8", "triton", BF16, (128, 128), "window"),
+    Family("quantize", None, BF16, (128, 128), "rotate"),
+    Family("quantize", None, FP32, (50, 50), "unaligned e5m2"),
+    Family("merge", None, BF16, (24, 24), "gradient"),
+]
+
+
+def any_family(random, call, backend):
+    """For a backend that compiles nothing, where each case can have a family of its own."""
+    traits = [trait for trait in TRAITS[call] if random.random() < (0.7 if trait in ("gradient", "append") else 0.35)]
+    lacking = {"mask", "bias", "dropout", "unaligned"} if backend.name == "hopper" else set()
+    lacking |= {"fp8"} if backend.simulated else set()
+    dtypes = [FP16] + [BF16] * (not backend.simulated) + [FP32] * (call != "fp8" and backend.takes("fp32"))
+    unit = 16 if call == "fp8" or "rotate" in traits else 8 if backend.name == "hopper" else 1
+    dims = [-(-random.choice([2, 7, 16, 30, 64, 80, 128, 136]) // unit) * unit for _ in range(2)]
+    page_size = random.choice([None, None, 1, 5, 16, 128]) if call == "cached" else None
+    if backend.name == "hopper" and page_size:
+        page_size, lacking = 8 * page_size, lacking | {"padding"}
+    traits = " ".join(trait for trait in traits if trait not in lacking)
+    return Family(call, backend.name, random.choice(dtypes), (dims[0], random.choice(dims)), traits, page_size)

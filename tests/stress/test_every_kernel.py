@@ -1,0 +1,136 @@
+"""Launches every kernel on small ragged shapes, for compute-sanitizer:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest tests/stress/test_every_kernel.py
+
+Without torch's caching allocator each tensor is an allocation of its own, so memcheck sees an access just past its end.
+Results are compared on the CPU, which keeps torch's own kernels out of the run.
+"""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import tilewise
+from tests.support.backends import CPU, Backend
+from tests.support.caches import filled_cache, paged, rotary_tables
+from tests.support.fp8 import E4M3, dequantized
+from tests.support.oracle import results_of
+
+HOST = Backend("torch", CPU)
+SIZES = {"heads": 2, "kv_heads": 1, "dtype": torch.float16}
+
+
+def _dense(dim=64, **options):
+    q, k, v = HOST.qkv(131, 203, dim=dim, **SIZES)
+    return "attention", (q, k, v, q), {"causal": True} | options
+
+
+def _with_pair_options():
+    return _dense(mask=torch.rand(131, 203) < 0.8, bias=HOST.normal(2, 131, 203, dtype=torch.float16))
+
+
+def _packed(**options):
+    q, k, v = HOST.packed_qkv(173, 150, **SIZES)
+    offsets = {"q_offsets": HOST.offsets([3, 0, 35, 135]), "k_offsets": HOST.offsets([0, 9, 131, 10])}
+    return "varlen_attention", (q, k, v, q), offsets | options
+
+
+def _cached(page_size=None):
+    """One sequence decodes, and the last fills its cache to the last slot."""
+    (q, k, v), lengths = HOST.packed_qkv(42, **SIZES), [600, 0, 599]
+    caches = [filled_cache(HOST, lengths, 640, heads=1, dtype=torch.float16) for _ in range(2)]
+    options = {"cache_lengths": HOST.indices(lengths), "q_offsets": HOST.offsets([1, 0, 41]), "splits": 3}
+    if page_size:
+        *caches, options["block_table"] = paged(*caches, page_size)
+    return "cached_attention", (q, *caches), options | {"new": {"k": k, "v": v}, "rotary": rotary_tables(640, 32, CPU)}
+
+
+def _fp8():
+    return "attention", [x.to(E4M3) for x in HOST.qkv(131, 203, dim=128, **SIZES)], {"v_scale": 0.5}
+
+
+TABLE, DELTA, CAST = "common.schedule.table", "portable.rowwise.delta", "portable.rowwise.cast"
+FORWARD, KEYS, QUERIES = "{backend}.forward.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
+DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
+MODULES = {
+    "triton": {"backend": "portable", "key_sweep": "portable.backward", "query_sweep": "portable.backward"},
+    "hopper": {"backend": "hopper", "key_sweep": "hopper.key_sweep", "query_sweep": "hopper.query_sweep"},
+}
+QUANTIZE = "portable.quantize.quantize"
+
+# Each step, the features that it needs, and kernels that it must launch.
+STEPS = {
+    "dense": (_dense, [], [FORWARD, DELTA, KEYS]),
+    "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
+    "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
+    "mask and bias": (_with_pair_options, ["mask", "bias"], [FORWARD, "portable.backward.bias"]),
+    "packed": (_packed, [], [TABLE, FORWARD, KEYS]),
+    "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
+    "cached": (_cached, [], DECODE),
+    "paged": (functools.partial(_cached, 16), [], DECODE),
+    "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),
+}
+
+
+def _named(kernels, backend_name):
+    return {kernel.format(**MODULES[backend_name]) for kernel in kernels}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that run."""
+    launch, names = pytest.importorskip("tilewise._backends.common.launch").Launch, set()
+    original = launch.__call__
+
+    def recording(self, *arguments):
+        module = self.kernel.fn.__module__.removeprefix("tilewise._backends.")
+        names.add(f"{module}.{self.kernel.fn.__name__.removesuffix('_kernel')}")
+        original(self, *arguments)
+
+    monkeypatch.setattr(launch, "__call__", recording)
+    return names
+
+
+def _run(backend, call, arguments, options):
+    arguments, options = tree_map_only(torch.Tensor, lambda x: x.to(backend.device, copy=True), (arguments, options))
+    call = functools.partial(getattr(backend, call), **options.pop("new", {}))
+    return {name: x.cpu().float() for name, x in results_of(call, *arguments, **options).items()}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_attention_kernels(backend, launched, step):
+    build, features, kernels = STEPS[step]
+    if backend.name == "torch":
+        pytest.skip("it has no kernels")
+    backend.require(*features)
+    call = build()
+    found = _run(backend, *call)
+    assert _named(kernels, backend.name) <= launched
+    torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("per", ["block", "head"])
+def test_quantize_kernel(device, launched, per):
+    Backend(None, device).require("fp8")
+    x = HOST.normal(2, 3, 131, 96)
+    found = dequantized(*(part.cpu() for part in tilewise.quantize_fp8(x.to(device), per=per, rotate=True)))
+    assert launched == {QUANTIZE}
+    torch.testing.assert_close(
+        found, dequantized(*tilewise.quantize_fp8(x, per=per, rotate=True)), atol=0.01, rtol=0.13
+    )
+
+
+def test_no_kernel_is_left_out():
+    root = Path(tilewise.__file__).parent / "_backends"
+    defined = {
+        ".".join([*path.relative_to(root).with_suffix("").parts, name])
+        for path in root.rglob("*.py")
+        for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
+    }
+    listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
+    assert defined == listed | {QUANTIZE}
