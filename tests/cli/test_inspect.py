@@ -7,7 +7,10 @@ import pytest
 
 from tests.cli.commands import assert_one_line
 
-# Starved of registers, so that its loop has to spill.
+# Imported first, or the command would turn the interpreter off for every later test.
+pytest.importorskip("triton")
+
+# One is starved of registers, so its loop spills. The other calls printf, which makes ptxas serialise its wgmma.
 OWN_KERNEL = """
 import triton
 import triton.language as tl
@@ -20,7 +23,18 @@ def starved(x, steps):
         total = total * total + tl.load(x + step).to(tl.float32)
     tl.store(x + places, total)
 
+@triton.jit
+def talkative(x, steps):
+    places = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    total = tl.zeros([64, 64], tl.float32)
+    for step in range(steps):
+        tile = tl.load(x + places + step)
+        total = tl.dot(tile, tile, total)
+        tl.device_print("step", step)
+    tl.store(x + places, total)
+
 def attend(q, k, v, causal):
+    talkative[(1,)](q, 100)
     starved[(1,)](q, 100, maxnreg=32)
 """
 
@@ -45,12 +59,13 @@ def test_the_kernel_behind_a_call_on_another_gpu():
     assert "HMMA" in kernel["listings"]["sass"]
 
 
-def test_spills_in_a_users_kernel_are_found(tmp_path):
+def test_spills_and_serialised_products_in_a_users_kernels_are_found(tmp_path):
     (tmp_path / "own.py").write_text(OWN_KERNEL)
     lines = inspect(f"{tmp_path}/own.py:attend --shape 1,1,512,16").splitlines()
     _, _, registers, _, spilled, reloaded = next(line for line in lines if line.startswith("starved ")).split()
     assert (int(registers), int(spilled) > 0, int(reloaded) > 0) == (32, True, True)
     assert any(int(line.split()[-2]) > 0 for line in lines if line.endswith(" spills"))
+    assert [line.split(":")[0] for line in lines if "serialized" in line] == ["talkative"]
 
 
 @pytest.mark.parametrize(
