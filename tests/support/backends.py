@@ -16,7 +16,7 @@ HAS_GPU = torch.cuda.is_available()
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 # What the Hopper kernels leave to the portable ones.
-_PORTABLE_ONLY = {"mask", "bias", "dropout", "fp32", "unaligned", "head dim over 256"}
+_PORTABLE_ONLY = {"mask", "bias", "dropout", "fp32", "unaligned", "head dim over 256", "splits"}
 _FEATURES = _PORTABLE_ONLY | {"fp8", "gpu"}
 
 
