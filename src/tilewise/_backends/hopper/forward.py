@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from tilewise._backends.common.blocks import Blocks, Shape, clamp
 from tilewise._backends.common.rule import Rule, in_base_2, scaled_by
@@ -26,6 +26,7 @@ from tilewise._backends.hopper.pipeline import (
     tile_buffers,
     tile_ring,
 )
+from tilewise._backends.hopper.products import finish_output, new_output, piece_of, start_output, start_scores
 from tilewise._backends.hopper.query_tiles import Feed, Feeds, load_query_tiles, loaded_blocks, pass_over, share_of
 from tilewise._backends.hopper.scoring import Rows, capped, edge_scores, per_row
 from tilewise._backends.hopper.softmax import Softmax
@@ -106,8 +107,7 @@ def forward_kernel(
 
 @gluon.jit
 def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr) -> None:
-    OUT: gl.constexpr = accumulator_layout(config.v_width)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, OUT)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(config.v_first))
     queries, values = feeds.q.ring, feeds.v.ring
     letter, q_turn, turn = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
     request = mailbox.await_request(work, letter)
@@ -118,7 +118,7 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
         last_turn = turn + loaded.stop - 1
         pass_over(feeds, turn, last_turn + 1 - blocks.stop)
 
-        out = gl.zeros([ROWS, config.v_width], gl.float32, OUT)
+        out = new_output(config.v_first, config.v_rest)
         row_max, row_sum = gl.full([ROWS], LOWEST, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
         optimistic = _optimistic_blocks(rows, blocks, request, rule, config)
         if blocks.stop > blocks.start:
@@ -127,11 +127,11 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
             state, out = _attend(walk, blocks, optimistic, out, feeds, rule, config)
             if not config.out_through_queries:
                 release(queries, q_turn)
-            weights = ptx.as_operand(state.weights, out, values.slots.dtype)
-            pending = warpgroup_mma(weights, acquire(values, last_turn - blocks.start), out, is_async=True)
+            weights = ptx.as_operand(state.weights, out[0], values.slots.dtype)
+            pending = start_output(weights, acquire(values, last_turn - blocks.start), out)
             row_max = gl.convert_layout(state.row_max, BY_ROW, assert_trivial=True)
             row_sum = gl.convert_layout(softmax.row_sums(state), BY_ROW, assert_trivial=True)
-            out, _ = warpgroup_mma_wait(0, deps=[pending, weights])
+            out = finish_output(pending)
             release(values, last_turn - blocks.start)
         elif loaded.stop > loaded.start:
             await_full(queries, q_turn)
@@ -149,7 +149,7 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
         sink = None if rule.sinks is None else in_base_2(rule.sinks, tile.sequence, tile.head)
         inverse, row_max, row_sum = close_rows(row_max, row_sum, sink)
         by_tma = (request == mailbox.FRESH) & (blocks.stop > blocks.start)
-        _store_output(out * inverse[:, None], results, rows, wanted, by_tma, GROUP, config)
+        _store_output(out, inverse, results, rows, wanted, by_tma, GROUP, config)
         store_stats(results.stats, row_index(work.shape, tile.span, tile.head, positions), wanted, row_max, row_sum)
 
         if loaded.stop > loaded.start:
@@ -176,7 +176,7 @@ def _optimistic_blocks(rows: Rows, blocks: Blocks, request: gl.tensor, rule: Rul
 
 @gluon.jit
 def _attend(
-    walk: Walk, blocks: Blocks, optimistic: gl.tuple, out: gl.tensor, feeds: Feeds, rule: Rule, config: gl.constexpr
+    walk: Walk, blocks: Blocks, optimistic: gl.tuple, out: gl.tuple, feeds: Feeds, rule: Rule, config: gl.constexpr
 ) -> tuple:
     """Every block but the last one's product with V."""
     block = blocks.stop - 1
@@ -199,9 +199,7 @@ def _attend(
 
 @gluon.jit
 def _start_products(walk: Walk, block: gl.tensor, feeds: Feeds, config: gl.constexpr) -> gl.base_value:
-    LAYOUT: gl.constexpr = accumulator_layout(config.keys, walk.q.dtype.primitive_bitwidth)
-    keys = acquire(feeds.k.ring, walk.last_turn - block).permute([1, 0])
-    return warpgroup_mma(walk.q, keys, gl.zeros([ROWS, config.keys], gl.float32, LAYOUT), use_acc=False, is_async=True)
+    return start_scores(walk.q, acquire(feeds.k.ring, walk.last_turn - block), config.qk_first, config.qk_rest)
 
 
 @gluon.jit
@@ -209,7 +207,7 @@ def _step(
     walk: Walk,
     block: gl.tensor,
     before: Softmax,
-    out: gl.tensor,
+    out: gl.tuple,
     feeds: Feeds,
     rule: Rule,
     CAREFUL: gl.constexpr,
@@ -218,14 +216,14 @@ def _step(
     """This block's scores, and the output of the one before. With `overlap`, the latter runs behind this softmax."""
     keys, values, turn = feeds.k.ring, feeds.v.ring, walk.last_turn - block
     factor = scaled_by(walk.factor, rule.k_scale, walk.rows.tile.sequence, walk.kv_head, block * config.keys)
-    weights = ptx.as_operand(before.weights, out, values.slots.dtype)
+    weights = ptx.as_operand(before.weights, out[0], values.slots.dtype)
     pending_products = _start_products(walk, block, feeds, config)
-    pending_out = warpgroup_mma(weights, acquire(values, turn - 1), out, is_async=True)
+    pending_out = start_output(weights, acquire(values, turn - 1), out)
     if config.overlap:
-        products = warpgroup_mma_wait(1, deps=[pending_products])
+        products = warpgroup_mma_wait(len(out), deps=[pending_products])
         release(keys, turn)
     else:
-        products, out = warpgroup_mma_wait(0, deps=[pending_products, pending_out])
+        out, products = finish_output(pending_out), warpgroup_mma_wait(0, deps=[pending_products])
         release(keys, turn)
         release(values, turn - 1)
 
@@ -243,17 +241,20 @@ def _step(
         if CAREFUL:
             weights = ptx.pin(weights)
             await_full(values, turn - 1)
-        out = warpgroup_mma_wait(0, deps=[pending_out])
+        out = finish_output(pending_out)
         release(values, turn - 1)
-    out = ptx.rescale_if_moved(out, per_row(correction, out))
+    rescaled = ()
+    for index in gl.static_range(len(out)):
+        rescaled += (ptx.rescale_if_moved(out[index], per_row(correction, out[index])),)
     if not CAREFUL:
         weights = ptx.rescale_if_moved(weights, per_row(correction, weights))
-    return Softmax(weights, state.row_max, state.lane_sums), out
+    return Softmax(weights, state.row_max, state.lane_sums), rescaled
 
 
 @gluon.jit
 def _store_output(
-    out: gl.tensor,
+    out: gl.tuple,
+    inverse: gl.tensor,
     results: Results,
     rows: Rows,
     wanted: gl.tensor,
@@ -264,15 +265,27 @@ def _store_output(
     """A second pass writes only the rows that went wrong, so that no row depends on a key that it cannot see."""
     span, head = rows.tile.span, rows.tile.head
     if not given(results.port):
-        store_rows(results.view, span.q_row, head, span.q_start + rows.first, wanted, out, config.v_dim)
+        _store_directly(out, inverse, results, rows, wanted, config)
     elif by_tma:
         staged = results.staging.index(GROUP)
         tma.store_wait(0)
-        as_matrix(staged).store(out.to(staged.dtype))
+        for index in gl.static_range(len(out)):
+            normalised = (out[index] * per_row(inverse, out[index])).to(staged.dtype)
+            piece_of(as_matrix(staged), index * config.v_first, normalised.shape[1]).store(normalised)
         fence_async_shared()
         outer, row = origin(results.port, span.q_row, span.q_start, span.q_length)
         tma_store(results.port.descriptor, [outer, head, row + rows.first, 0], staged)
     elif rows.first >= 0:
         ptx.finish_tma_stores()
         sync_partition()
-        store_rows(results.view, span.q_row, head, span.q_start + rows.first, wanted, out, config.v_dim)
+        _store_directly(out, inverse, results, rows, wanted, config)
+
+
+@gluon.jit
+def _store_directly(
+    out: gl.tuple, inverse: gl.tensor, results: Results, rows: Rows, wanted: gl.tensor, config: gl.constexpr
+) -> None:
+    outer, head, first = rows.tile.span.q_row, rows.tile.head, rows.tile.span.q_start + rows.first
+    for index in gl.static_range(len(out)):
+        normalised = out[index] * per_row(inverse, out[index])
+        store_rows(results.view, outer, head, first, wanted, normalised, config.v_dim, index * config.v_first)

@@ -35,6 +35,7 @@ from tilewise._backends.hopper.pipeline import (
     tile_buffers,
     tile_ring,
 )
+from tilewise._backends.hopper.products import start_scores
 from tilewise._backends.hopper.query_tiles import Feed
 from tilewise._backends.hopper.scoring import Rows, capped, edge_scores, row_numbers
 from tilewise._backends.hopper.stores import store_rows
@@ -187,12 +188,8 @@ def _held(feed: Feed, step: Step) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _start_product(
-    feed: Feed, step: Step, streamed: gl.shared_memory_descriptor, HALF: gl.constexpr, config: gl.constexpr
-) -> gl.base_value:
-    zeros = gl.zeros([ROWS, config.rows], gl.float32, accumulator_layout(config.rows))
-    mine = _held(feed, step).slice(HALF * ROWS % config.keys, ROWS)
-    return warpgroup_mma(mine, streamed.permute([1, 0]), zeros, use_acc=False, is_async=True)
+def _mine(feed: Feed, step: Step, HALF: gl.constexpr, config: gl.constexpr) -> gl.shared_memory_descriptor:
+    return _held(feed, step).slice(HALF * ROWS % config.keys, ROWS)
 
 
 @gluon.jit
@@ -230,13 +227,13 @@ def _step(
     stream = shared.stream
     slot, queries = slot_of(stream.ring, step.turn), acquire(stream.ring, step.turn)
     d_out = as_matrix(stream.d_out_slots.index(slot))
-    pending_products = _start_product(shared.k, step, queries, HALF, config)
+    pending_products = start_scores(_mine(shared.k, step, HALF, config), queries, config.qk_first, config.qk_rest)
     if MAKES_DK:
-        pending_d_weights = _start_product(shared.v, step, d_out, HALF, config)
+        pending_d_weights = start_scores(_mine(shared.v, step, HALF, config), d_out, config.v_first, config.v_rest)
     careful = ptx.uniform(read_cell(stream.careful, slot, 4)) != 0
     first_key = tile.rank * config.keys + HALF * ROWS % config.keys
     rows = Rows(Tile(tile.sequence, step.head, tile.rank, tile.span), course.band, first_key)
-    products = warpgroup_mma_wait(1 if MAKES_DK else 0, deps=[pending_products])
+    products = warpgroup_mma_wait((2 if config.v_rest else 1) if MAKES_DK else 0, deps=[pending_products])
     weights, cap_slope = _weights(products, careful, rows, step, stream, rule, config)
 
     if MAKES_DK:

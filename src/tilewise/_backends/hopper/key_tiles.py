@@ -62,7 +62,7 @@ def load_key_tiles(
     while ticket < total:
         tile = tile_of(ticket, work.schedule, work.shape, config.keys, True)
         mailbox.post(work, letter, mailbox.FRESH, ticket, tile)
-        span, course = tile.span, course_of(work, tile, config)
+        course = course_of(work, tile, config)
         head, block = course.first_head, course.blocks.start
         for step in range(course.steps):
             _fill_stream(work, stream, turn + step, stats, deltas, tile, course.blocks, head, block, config)

@@ -17,6 +17,7 @@ from tilewise._backends.hopper import mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port
 from tilewise._backends.hopper.mailbox import Work
 from tilewise._backends.hopper.pipeline import ROWS, accumulator_layout, acquire, await_full, held, release, tile_ring
+from tilewise._backends.hopper.products import start_scores
 from tilewise._backends.hopper.query_tiles import Feed, Feeds, load_query_tiles, loaded_blocks, pass_over, share_of
 from tilewise._backends.hopper.scoring import Rows, any_huge, capped, edge_scores
 from tilewise._backends.hopper.stores import store_rows
@@ -113,13 +114,13 @@ def _step(
     config: gl.constexpr,
 ) -> gl.tensor:
     rounded, remainder, delta = row_stats
-    zeros = gl.zeros([ROWS, config.keys], gl.float32, accumulator_layout(config.keys))
     queries, d_out = held(feeds.q.ring, held_turn, block), held(feeds.d_out.ring, held_turn, block)
     keys = acquire(feeds.k.ring, turn)
-    pending_products = warpgroup_mma(queries, keys.permute([1, 0]), zeros, use_acc=False, is_async=True)
+    pending_products = start_scores(queries, keys, config.qk_first, config.qk_rest)
     values = acquire(feeds.v.ring, turn)
-    pending_d_weights = warpgroup_mma(d_out, values.permute([1, 0]), zeros, use_acc=False, is_async=True)
-    products, factor, cap_slope = capped(warpgroup_mma_wait(1, deps=[pending_products]), rule.factor, rule)
+    pending_d_weights = start_scores(d_out, values, config.v_first, config.v_rest)
+    products = warpgroup_mma_wait(2 if config.v_rest else 1, deps=[pending_products])
+    products, factor, cap_slope = capped(products, rule.factor, rule)
     if rule.slopes is not None or careful:
         scores = edge_scores(products * factor, rule, rows, block * config.keys, False, config.windowed)
         weights = gl.exp2((scores - rounded[:, None]) - remainder[:, None])

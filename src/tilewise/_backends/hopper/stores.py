@@ -9,11 +9,19 @@ from tilewise._backends.hopper.scoring import column_numbers, per_row, row_numbe
 
 @gluon.jit
 def store_rows(
-    view: View, outer: gl.tensor, head: gl.tensor, first: gl.tensor, wanted: gl.tensor, x: gl.tensor, DIM: gl.constexpr
+    view: View,
+    outer: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    wanted: gl.tensor,
+    x: gl.tensor,
+    DIM: gl.constexpr,
+    START: gl.constexpr = 0,
 ) -> None:
-    columns = column_numbers(x)[None, :]
+    """x holds the columns from START on, of rows that have DIM."""
+    columns = START + column_numbers(x)[None, :]
     pointers = address(view, outer, head, first + row_numbers(x))[:, None] + across(view, columns)
     wanted = per_row(wanted, x)
-    if DIM < x.shape[1]:
+    if DIM < START + x.shape[1]:
         wanted = wanted & (columns < DIM)
     gl.store(pointers, x.to(view.base.dtype.element_ty), wanted)

@@ -1,7 +1,7 @@
 """Tile sizes of the Hopper kernels, by head dim, measured on an H100. Nothing is tuned at call time."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewise._backends.portable.memory import padded
 from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors
@@ -35,10 +35,16 @@ KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 2), 256: KeyTile(64
 
 @dataclass(frozen=True)
 class Dims:
+    """A head dim lies in a tile of `width` columns, and is multiplied in the pieces `first` and `rest`."""
+
     qk_dim: int
     qk_width: int
+    qk_first: int
+    qk_rest: int
     v_dim: int
     v_width: int
+    v_first: int
+    v_rest: int
     windowed: bool
 
 
@@ -69,7 +75,7 @@ def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
     qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
     # At 256 there is no room for another tile, so the output leaves through the queries'.
     crowded = qk_width == v_width == 256 and tensors.q.dtype not in FP8_DTYPES
-    dims = _dims(problem, qk_width, v_width)
+    dims = _dims(problem, qk_width, v_width, tensors.q.dtype in FP8_DTYPES)
     return QueryConfig(*dims, *FORWARD[table_width(problem)], 1, crowded, problem.page_size or 0)
 
 
@@ -81,10 +87,16 @@ def key_sweep_config(problem: Problem) -> KeyConfig:
     return KeyConfig(*_backward_dims(problem), *KEY_SWEEP[table_width(problem)])
 
 
-def _backward_dims(problem: Problem) -> tuple[int, int, int, int, bool]:
+def _backward_dims(problem: Problem) -> tuple[Any, ...]:
     least = min(table_width(problem), 128)
     return _dims(problem, padded(problem.qk_dim, least), padded(problem.v_dim, least))
 
 
-def _dims(problem: Problem, qk_width: int, v_width: int) -> tuple[int, int, int, int, bool]:
-    return problem.qk_dim, qk_width, problem.v_dim, v_width, problem.left != UNLIMITED
+def _dims(problem: Problem, qk_width: int, v_width: int, fp8: bool = False) -> tuple[Any, ...]:
+    qk, v = _pieces(problem.qk_dim, qk_width, 32 if fp8 else 16), _pieces(problem.v_dim, v_width, 16)
+    return problem.qk_dim, qk_width, *qk, problem.v_dim, v_width, *v, problem.left != UNLIMITED
+
+
+def _pieces(dim: int, width: int, least: int) -> tuple[int, int]:
+    half = width // 2
+    return (half, padded(dim - half, least)) if half >= 64 and half < dim <= 3 * half // 2 else (width, 0)

@@ -10,7 +10,7 @@ from tilewise._backends.common.rule import Rule, scaled_by
 from tilewise._backends.common.sequences import Pages
 from tilewise._backends.common.statistics import LOWEST
 from tilewise._backends.common.views import View
-from tilewise._backends.portable.memory import load_keys
+from tilewise._backends.portable.memory import load_fp8_pairs, load_keys
 from tilewise._backends.portable.scoring import Queries, is_kept, scores_of
 
 
@@ -58,7 +58,8 @@ def attend(
     config: tl.constexpr,
 ) -> Running:
     """`factor` is the rule's, times the queries' FP8 scale if they have one."""
-    out = tl.zeros([config.rows, config.v_width], tl.float32)
+    out = tl.zeros([config.rows, config.v_width // 2 if config.fp8_pairs else config.v_width], tl.float32)
+    odd_out = out
     row_max, row_sum = tl.full([config.rows], LOWEST, tl.float32), tl.zeros([config.rows], tl.float32)
     if source.k.base.dtype.element_ty.is_fp8() and q_tile.dtype.is_bf16():
         q_tile, factor = _as_float16(q_tile, factor)
@@ -81,9 +82,17 @@ def attend(
             row_max, row_sum = new_max, tl.fma(row_sum, correction, tl.sum(weights, 1))
             if rule.dropout is not None:
                 weights = tl.where(is_kept(rule.dropout, shape, queries, keys), weights, 0.0)
-            v_tile = load_keys(source.v, pages, span, kv_head, first_key, EDGE, config.v_dim, config.v_width, config)
+            if config.fp8_pairs:
+                v_tile, odd_columns = load_fp8_pairs(source.v, pages, span, kv_head, first_key, EDGE, config)
+                odd_out = tl.dot(weights.to(WEIGHTS), odd_columns, odd_out * correction[:, None])
+            else:
+                v_tile = load_keys(
+                    source.v, pages, span, kv_head, first_key, EDGE, config.v_dim, config.v_width, config
+                )
             out *= correction[:, None]
             out = tl.dot(weights.to(WEIGHTS), v_tile.to(WEIGHTS), out, input_precision=config.precision)
+    if config.fp8_pairs:
+        out = tl.interleave(out, odd_out)
     if rule.dropout is not None:
         out *= rule.dropout.keep_scale
     return Running(scaled_by(out, rule.v_scale, queries.sequence, kv_head, 0), row_max, row_sum)

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 from tilewise._backends.common.gpu import Gpu, required_gpu
+from tilewise._backends.common.views import is_aligned
 from tilewise._backends.portable.memory import padded
 from tilewise._backends.portable.tuning import tuned_tile
 from tilewise._problem import FP8_DTYPES, Problem, Tensors
@@ -38,6 +39,7 @@ class Config:
     page_size: int
     mask_by_row: bool
     bias_by_row: bool
+    fp8_pairs: bool
 
 
 # By the larger padded head dim, from 64 up. The Hopper rows were measured on an H100. The others are sized to fit
@@ -113,6 +115,11 @@ def _varies_by_row(pairs: Tensor | None) -> bool:
     return pairs is not None and pairs.ndim > 1 and pairs.shape[-2] > 1 and pairs.stride(-2) != 0
 
 
+def _loads_fp8_pairs(problem: Problem, tensors: Tensors) -> bool:
+    narrow = tensors.v.dtype in FP8_DTYPES and tensors.q.dtype != torch.float32
+    return narrow and problem.v_dim % 32 == 0 and is_aligned(tensors.v)
+
+
 def _config(problem: Problem, tensors: Tensors, rows: int, keys: int) -> Config:
     return Config(
         rows=rows,
@@ -125,4 +132,5 @@ def _config(problem: Problem, tensors: Tensors, rows: int, keys: int) -> Config:
         page_size=problem.page_size or 0,
         mask_by_row=_varies_by_row(tensors.mask),
         bias_by_row=_varies_by_row(tensors.bias),
+        fp8_pairs=_loads_fp8_pairs(problem, tensors),
     )

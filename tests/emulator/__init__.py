@@ -1,0 +1,91 @@
+"""Runs the source of the Hopper kernels on a CPU, in float16.
+
+It finds wrong indices, accesses out of bounds, deadlocks and buffers released too early. It says nothing about layouts,
+inline PTX or the compiler: those need the GPU tests.
+"""
+
+import contextlib
+import functools
+import inspect
+import random
+import types
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from tests.emulator.language import STAND_INS, current
+from tests.emulator.machine import Program, TensorMap
+from tests.emulator.values import Pointer, Value
+from tilewise import _dispatch
+from tilewise._backends.common import gpu
+from tilewise._backends.common.launch import Launch
+from tilewise._backends.common.views import Stride
+from tilewise._backends.hopper.descriptors import Descriptor
+from tilewise._backends.portable import decode
+
+# Few processors, so that each program gets several tiles.
+_GPU = gpu.Gpu("emulator", 90, 3, 232448, 1 << 18)
+
+
+@contextlib.contextmanager
+def emulated_hopper():
+    interpret, generator = Launch._first_call, random.Random(0)
+
+    def launch(self, programs, arguments):
+        if not self.kernel.fn.__module__.startswith("tilewise._backends.hopper"):
+            return interpret(self, programs, arguments)
+        for index in generator.sample(range(programs), programs):
+            current.program = Program(index, programs, generator)
+            _emulated(self.kernel.fn)(*map(_argument, arguments))
+        return None
+
+    with (
+        mock.patch.object(gpu, "_pretended", [_GPU]),
+        mock.patch.object(Launch, "_first_call", launch),
+        mock.patch.object(_dispatch, "_plans", {}),
+        mock.patch.multiple(decode, gdc_wait=lambda: None, gdc_launch_dependents=lambda: None),
+    ):
+        yield
+
+
+def _argument(x):
+    if isinstance(x, tuple):
+        return x._make(map(_argument, x)) if hasattr(x, "_make") else tuple(map(_argument, x))
+    if isinstance(x, torch.Tensor):
+        return Pointer.to_tensor(x)
+    if isinstance(x, Descriptor):
+        return TensorMap(x)
+    if isinstance(x, Stride):
+        return Value(np.int64(x))
+    return Value(x) if isinstance(x, (int, float)) else x
+
+
+@functools.cache
+def _emulated(function):
+    """The same code among stand-ins. Numbers become values on the way in, unless they are compile-time constants."""
+    body = types.FunctionType(function.__code__, _scope(function.__module__), argdefs=function.__defaults__)
+    at_run_time = [p.annotation is tl.tensor for p in inspect.signature(function).parameters.values()]
+
+    def call(*arguments):
+        pairs = zip(arguments, at_run_time, strict=False)
+        return body(*(Value(x) if dynamic and isinstance(x, (int, float)) else x for x, dynamic in pairs))
+
+    return call
+
+
+@functools.cache
+def _scope(module_name):
+    members = vars(__import__(module_name, fromlist=["_"]))
+    return {name: STAND_INS.get(name) or _stand_in(member) for name, member in members.items()}
+
+
+def _stand_in(member):
+    if isinstance(member, tl.constexpr):
+        return member.value
+    if isinstance(member, types.ModuleType) and member.__name__.startswith("tilewise._backends"):
+        return types.SimpleNamespace(**_scope(member.__name__))
+    if not isinstance(member, types.ModuleType) and isinstance(getattr(member, "fn", None), types.FunctionType):
+        return lambda *arguments: _emulated(member.fn)(*arguments)
+    return member

@@ -1,0 +1,114 @@
+"""Gluon's names, and the inline PTX, as Python functions."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import triton.language as tl
+
+from tests.emulator.machine import Shared
+from tests.emulator.values import NUMPY_TYPES, Pointer, Value, raw
+
+# The program that runs.
+current = SimpleNamespace(program=None)
+
+
+def _on_values(function):
+    return lambda *arguments: Value(function(*map(raw, arguments)))
+
+
+def _of_program(name, **fixed):
+    return lambda *arguments, **options: getattr(current.program, name)(*arguments, **options, **fixed)
+
+
+def _nothing(*arguments, **options):
+    return None
+
+
+def _static_assert(condition, message=""):
+    assert condition, message
+
+
+def _where(condition, a, b):
+    return np.where(condition, *(raw(Value(x)) for x in (a, b)))
+
+
+def _reduce(x, axis, combine):
+    return functools.reduce(combine, map(Value, np.moveaxis(x.data, axis, 0)))
+
+
+gl = SimpleNamespace(
+    **{name: getattr(tl, name) for name in ("int32", "uint32", "int64", "float16", "float32")},
+    **{f"{name}Layout": _nothing for name in ("Blocked", "Slice", "NVMMADistributed", "SwizzledShared", "DotOperand")},
+    NVMMASharedLayout=lambda *arguments: "swizzled",
+    abs=_on_values(np.abs),
+    allocate_shared_memory=Shared.allocate,
+    arange=lambda start, stop, layout=None: Value(np.arange(start, stop, dtype=np.int32)),
+    cast=lambda x, dtype: Value(x).to(dtype),
+    convert_layout=lambda x, layout, assert_trivial=False: x,
+    exp2=_on_values(np.exp2),
+    fma=_on_values(lambda a, b, c: np.float64(a) * b + c),
+    full=lambda shape, value, dtype, layout: Value(np.full(shape, raw(value), NUMPY_TYPES[dtype])),
+    load=Pointer.load,
+    log2=_on_values(np.log2),
+    max=_on_values(np.fmax.reduce),
+    maximum=_on_values(np.fmax),
+    minimum=_on_values(np.fmin),
+    num_programs=lambda axis: Value(current.program.count),
+    program_id=lambda axis: Value(current.program.index),
+    reduce=_reduce,
+    static_assert=_static_assert,
+    static_range=range,
+    store=Pointer.store,
+    sum=_on_values(np.sum),
+    to_tensor=Value,
+    warp_specialize=lambda partitions, warps, registers: current.program.specialize(partitions),
+    where=_on_values(_where),
+    zeros=lambda shape, dtype, layout: Value(np.zeros(shape, NUMPY_TYPES[dtype])),
+)
+
+
+def _draw(counter, last):
+    drawn = counter.load()
+    counter.store(0 if drawn >= last else drawn + 1)
+    return drawn
+
+
+def _rise_of(lane_sums):
+    largest = np.broadcast_to(np.fmax.reduce(lane_sums.data, 1, keepdims=True), lane_sums.shape)
+    rise = np.where(largest > 256, np.minimum((largest.view(np.int32) >> 23) - 127, 126), 0).astype(np.float32)
+    return Value(rise), Value(np.exp2(-rise))
+
+
+# What stands in for a global of a kernel's module, by its name there.
+STAND_INS = {
+    "gl": gl,
+    "tl": gl,
+    "mbarrier": SimpleNamespace(
+        MBarrierLayout=_nothing,
+        init=lambda cell, count: cell.barrier.start(count),
+        wait=_of_program("wait"),
+        arrive=_of_program("arrive"),
+        expect=_of_program("arrive"),
+    ),
+    "tma": SimpleNamespace(store_wait=_of_program("await_stores")),
+    "tma_load": _of_program("load"),
+    "tma_store": _of_program("store"),
+    "tma_add": _of_program("store", add=True),
+    "warpgroup_mma": _of_program("multiply"),
+    "warpgroup_mma_wait": _of_program("await_products"),
+    "fence_async_shared": _nothing,
+    "sync_partition": _nothing,
+    "reinterpret": Shared.reinterpret,
+    "given": lambda x: x is not None,
+    "ptx": SimpleNamespace(
+        uniform=lambda x: x,
+        pin=lambda x: x,
+        draw=_draw,
+        finish_tma_stores=_of_program("await_stores"),
+        tanh=_on_values(np.tanh),
+        as_operand=lambda x, accumulator, dtype: x.to(dtype),
+        rise_of=_rise_of,
+        rescale_if_moved=lambda x, factors: x * factors,
+    ),
+}
