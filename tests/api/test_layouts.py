@@ -1,5 +1,7 @@
 """Strided views are read in place, and results keep their memory order."""
 
+import gc
+
 import pytest
 import torch
 
@@ -40,6 +42,7 @@ def test_head_dim_that_is_not_innermost(backend):
 def _peak_bytes(step):
     """The most that a warm `step` asks the allocator for at once, and what it returns."""
     step()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = step()

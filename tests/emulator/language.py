@@ -1,6 +1,5 @@
 """Gluon's names, and the inline PTX, as Python functions."""
 
-import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,13 +32,10 @@ def _where(condition, a, b):
     return np.where(condition, *(raw(Value(x)) for x in (a, b)))
 
 
-def _reduce(x, axis, combine):
-    return functools.reduce(combine, map(Value, np.moveaxis(x.data, axis, 0)))
-
-
 gl = SimpleNamespace(
-    **{name: getattr(tl, name) for name in ("int32", "uint32", "int64", "float16", "float32")},
+    **{name: getattr(tl, name) for name in ("int8", "int32", "uint32", "int64", "float16", "float32")},
     **{f"{name}Layout": _nothing for name in ("Blocked", "Slice", "NVMMADistributed", "SwizzledShared", "DotOperand")},
+    DistributedLinearLayout=_nothing,
     NVMMASharedLayout=lambda *arguments: "swizzled",
     abs=_on_values(np.abs),
     allocate_shared_memory=Shared.allocate,
@@ -49,6 +45,7 @@ gl = SimpleNamespace(
     exp2=_on_values(np.exp2),
     fma=_on_values(lambda a, b, c: np.float64(a) * b + c),
     full=lambda shape, value, dtype, layout: Value(np.full(shape, raw(value), NUMPY_TYPES[dtype])),
+    join=_on_values(lambda a, b: np.stack([a, b], -1)),
     load=Pointer.load,
     log2=_on_values(np.log2),
     max=_on_values(np.fmax.reduce),
@@ -56,7 +53,6 @@ gl = SimpleNamespace(
     minimum=_on_values(np.fmin),
     num_programs=lambda axis: Value(current.program.count),
     program_id=lambda axis: Value(current.program.index),
-    reduce=_reduce,
     static_assert=_static_assert,
     static_range=range,
     store=Pointer.store,
@@ -64,6 +60,7 @@ gl = SimpleNamespace(
     to_tensor=Value,
     warp_specialize=lambda partitions, warps, registers: current.program.specialize(partitions),
     where=_on_values(_where),
+    zeros_like=_on_values(np.zeros_like),
     zeros=lambda shape, dtype, layout: Value(np.zeros(shape, NUMPY_TYPES[dtype])),
 )
 
@@ -72,12 +69,6 @@ def _draw(counter, last):
     drawn = counter.load()
     counter.store(0 if drawn >= last else drawn + 1)
     return drawn
-
-
-def _rise_of(lane_sums):
-    largest = np.broadcast_to(np.fmax.reduce(lane_sums.data, 1, keepdims=True), lane_sums.shape)
-    rise = np.where(largest > 256, np.minimum((largest.view(np.int32) >> 23) - 127, 126), 0).astype(np.float32)
-    return Value(rise), Value(np.exp2(-rise))
 
 
 # What stands in for a global of a kernel's module, by its name there.
@@ -104,11 +95,13 @@ STAND_INS = {
     "ptx": SimpleNamespace(
         uniform=lambda x: x,
         pin=lambda x: x,
+        pin_pairs=lambda x: x,
         draw=_draw,
+        signal=_of_program("signal"),
+        await_signal=_of_program("await_signal"),
         finish_tma_stores=_of_program("await_stores"),
         tanh=_on_values(np.tanh),
         as_operand=lambda x, accumulator, dtype: x.to(dtype),
-        rise_of=_rise_of,
-        rescale_if_moved=lambda x, factors: x * factors,
+        any_in_warp=_on_values(np.any),
     ),
 }

@@ -22,7 +22,7 @@ class Shared:
 
     @classmethod
     def allocate(cls, dtype, shape, layout):
-        storage = np.full(np.prod(shape), np.nan if dtype.is_floating() else -12345, NUMPY_TYPES[dtype])
+        storage = np.full(np.prod(shape), np.nan if dtype.is_floating() else -99, NUMPY_TYPES[dtype])
         return cls(storage, None, {}).reinterpret(dtype, shape, layout)
 
     def reinterpret(self, dtype, shape, layout):
@@ -124,7 +124,7 @@ class Program:
     def __init__(self, index, count, generator):
         self.index, self.count, self._generator = index, count, generator
         self._alive, self._failure, self._ended = [], None, threading.Semaphore(0)
-        self.running = None
+        self.running, self._signals = None, set()
 
     def specialize(self, functions_and_arguments):
         # Uneven weights let one partition run as far ahead as the barriers allow.
@@ -135,6 +135,7 @@ class Program:
         self._ended.acquire()
         if self._failure is not None:
             raise self._failure
+        assert not self._signals, "a named barrier was left half full"
 
     def _run(self, partition, function, arguments):
         partition.turn.acquire()
@@ -170,6 +171,15 @@ class Program:
         cell.barrier.update(1, expected_bytes)
         self.pause()
 
+    def signal(self, channel):
+        assert channel not in self._signals, "a named barrier was signalled twice"
+        self._signals.add(channel)
+        self.pause()
+
+    def await_signal(self, channel):
+        self.pause(lambda: channel in self._signals)
+        self._signals.remove(channel)
+
     def load(self, tensor_map, corner, cell, target):
         pointer, inside = tensor_map.box(corner)
         target.store(pointer.load(inside))
@@ -188,8 +198,12 @@ class Program:
 
     def multiply(self, a, b, accumulator, use_acc=True, is_async=False):
         assert is_async
-        start = raw(accumulator) if use_acc else 0
-        product = Reading([a, b], lambda a, b: Value(start + a.astype(np.float32) @ b.astype(np.float32)))
+
+        def accumulate(a, b):
+            start = accumulator.result if isinstance(accumulator, Reading) else accumulator
+            return Value(a.astype(np.float32) @ b.astype(np.float32)) + (start if use_acc else 0)
+
+        product = Reading([a, b], accumulate)
         self.running.products.append(product)
         return product
 

@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 
 NUMPY_TYPES = {
+    tl.int8: np.int8,
     tl.int32: np.int32,
     tl.uint32: np.uint32,
     tl.int64: np.int64,
@@ -24,7 +25,7 @@ def raw(x):
 class Value:
     """A scalar or a tile. Unlike an array, `+=` leaves other names for it alone."""
 
-    type = SimpleNamespace(layout=None)
+    type = SimpleNamespace(layout=SimpleNamespace(instr_shape=[16, None, 16]))
     __array_ufunc__ = None
 
     def __init__(self, data):
@@ -42,6 +43,9 @@ class Value:
 
     def reshape(self, shape):
         return Value(self.data.reshape(shape))
+
+    def permute(self, order):
+        return Value(self.data.transpose(order))
 
     def __getitem__(self, index):
         return Value(self.data[index])

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from tilewise._backends import BuildError
 from tilewise._backends.common.gpu import INTERPRETED, Gpu, required_gpu
-from tilewise._backends.common.versions import source_for
+from tilewise._backends.common.versions import ptxas_may_miscompile, source_for, without_wgmma
 from tilewise._backends.common.views import AlignedStride, Stride, View
 
 TYPE_NAMES = {
@@ -93,8 +93,13 @@ def _compile_to_fit(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:
     for stages in range(options.get("num_stages", 1), 0, -1):
         try:
             compiled = build(options={**options, "num_stages": stages})
+            if ptxas_may_miscompile(compiled.asm["ptx"]):
+                with without_wgmma():
+                    compiled = build(options={**options, "num_stages": stages})
         except Exception as error:
             raise BuildError(f"{source.name} does not compile on Triton {triton.__version__}") from error
+        if ptxas_may_miscompile(compiled.asm["ptx"]):
+            raise BuildError(f"{source.name} has wgmma descriptors that ptxas may miscompile")
         if compiled.metadata.shared <= gpu.shared_memory:
             return compiled
     raise BuildError(

@@ -1,7 +1,8 @@
 """Turns a ticket, the index of a piece of work, into the tile that it stands for.
 
-The dearest tiles come first, so that the last to finish are short, and heads come in groups whose streamed tensors
-fit in L2. For ragged calls a small kernel first writes a table of the tiles, so no length is needed on the host.
+Tiles go head by head, so that those that run together stream the same tensors from L2. Only the last few heads are
+mixed, dearest tiles first, so that the last to finish are short. For ragged calls a small kernel first writes a table
+of the tiles, so no length is needed on the host.
 """
 
 from collections.abc import Callable
@@ -16,20 +17,26 @@ from tilewise._backends.common.blocks import Shape, clamp, shape_of
 from tilewise._backends.common.gpu import required_gpu
 from tilewise._backends.common.launch import Launch
 from tilewise._backends.common.sequences import Ragged, Span, plan_ragged, span_of
-from tilewise._problem import Problem, Tensors
+from tilewise._problem import UNLIMITED, Problem, Tensors
 
 _FIELDS = tl.constexpr(8)
 _SORTED_TOGETHER = tl.constexpr(64)
 _L2_SHARE = 0.64
+# Tiles of mixed heads, for each processor. Under a causal mask the dearest tile is twice the mean.
+_TAIL = 2
 
 
 class Schedule(NamedTuple):
-    """`table` starts with its count of entries, and has one for each tile of a head. It is None for a dense call."""
+    """`table` starts with its count of entries, and has one for each tile of a head. It is None for a dense call.
+
+    The heads of the last `tail` tiles are mixed, as far as their streams fit in L2.
+    """
 
     table: Any
     heads: Any
     heads_per_stream: Any
     tokens_in_l2: Any
+    tail: Any
 
 
 class Tile(NamedTuple):
@@ -57,8 +64,9 @@ def plan_schedule(
     `token_bytes` is what a tile reads for each token that streams past it. Sequences of `few` queries or fewer get
     no tiles: the decode kernel has them.
     """
-    tokens_in_l2 = int(required_gpu(problem.device).l2_bytes * _L2_SHARE) // token_bytes
-    rest = (heads, 1 if tiling.by_keys else problem.group, tokens_in_l2)
+    gpu, equally_dear = required_gpu(problem.device), problem.left == problem.right == UNLIMITED
+    tokens_in_l2, tail = int(gpu.l2_bytes * _L2_SHARE) // token_bytes, 0 if equally_dear else _TAIL * gpu.processors
+    rest = (heads, 1 if tiling.by_keys else problem.group, tokens_in_l2, tail)
     length = problem.k_length if tiling.by_keys else problem.q_length
     if problem.packed:
         entries = length // tiling.size + min(problem.sequences + 2, length)
@@ -155,9 +163,12 @@ def _ranked(
 ) -> tuple:
     """The head, counted over all these sequences, and the rank of the index-th tile."""
     heads = sequences * schedule.heads
-    ranks = ((k_length if BY_KEYS else q_length) + (SIZE - 1)) // SIZE
+    ranks = tl.maximum(((k_length if BY_KEYS else q_length) + (SIZE - 1)) // SIZE, 1)
     streams = tl.maximum(schedule.tokens_in_l2 // tl.maximum(q_length if BY_KEYS else k_length, 1), 1)
-    together = tl.minimum(streams * schedule.heads_per_stream, heads)
-    first = index // (together * ranks) * together
-    within, size = index - first * ranks, tl.minimum(together, heads - first)
-    return first + within % size, within // size
+    mixed = tl.minimum(tl.minimum(streams * schedule.heads_per_stream, heads), (schedule.tail + ranks - 1) // ranks)
+    in_tail = index >= (heads - mixed) * ranks
+    within = tl.where(in_tail, index - (heads - mixed) * ranks, index)
+    divisor = tl.where(in_tail, mixed, ranks)
+    quotient = (within.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+    remainder = within - quotient * divisor
+    return tl.where(in_tail, heads - mixed + remainder, quotient), tl.where(in_tail, quotient, remainder)

@@ -1,5 +1,12 @@
 """All that differs between Triton releases, and every use of Triton's private names."""
 
+import contextlib
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -9,9 +16,47 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+_DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{18,})")
+_NO_WGMMA = "DISABLE_MMA_V3"
+
 
 def source_for(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], hints: dict[Any, Any]) -> Any:
-    return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    # Triton's own key for the disk cache depends on which kernels the process compiled before, so it often misses.
+    key = (_digest_of_kernels(), kernel.fn.__module__, kernel.fn.__name__, signature, constants, hints)
+    source.hash = lambda: hashlib.sha256(repr(key).encode()).hexdigest()
+    return source
+
+
+@functools.cache
+def _digest_of_kernels() -> str:
+    backends = Path(__file__).parents[1]
+    files = [backends.parent / "_problem.py", *sorted(backends.rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def ptxas_may_miscompile(ptx: str) -> bool:
+    """Whether two wgmma descriptors of different swizzles are made from one address.
+
+    ptxas 12.8 then builds the second from a register that it never wrote. It happens where Triton puts tiles of two
+    widths in the same shared memory, one after the other.
+    """
+    swizzles = {(base, int(bits) >> 32) for base, bits in _DESCRIPTOR.findall(ptx)}
+    return "wgmma" in ptx and len(swizzles) > len({base for base, _ in swizzles})
+
+
+@contextlib.contextmanager
+def without_wgmma() -> Iterator[None]:
+    """Triton kernels compiled inside use the older tensor-core instructions."""
+    before = os.environ.get(_NO_WGMMA)
+    os.environ[_NO_WGMMA] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_NO_WGMMA]
+        else:
+            os.environ[_NO_WGMMA] = before
 
 
 def given(x: Any) -> Any:

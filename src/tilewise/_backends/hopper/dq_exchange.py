@@ -1,13 +1,14 @@
 """dQ inside the key sweep. Both warpgroups put their dS in shared memory, and each multiplies half of it with the keys.
 
-The halves are added to a float32 sum in global memory by TMA, in whatever order the programs get there.
+The halves are added to a float32 sum in global memory by TMA, in whatever order the programs get there. A fence
+is dear, so `share` and `stage` leave it to their caller, who needs only one for both.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
 
 from tilewise._backends.common.sequences import Span
 from tilewise._backends.common.versions import tma_add
@@ -19,7 +20,6 @@ from tilewise._backends.hopper.pipeline import (
     as_matrix,
     await_full,
     barriers,
-    publish,
     slot_of,
 )
 
@@ -43,10 +43,8 @@ def new_ring(dtype: gl.constexpr, config: gl.constexpr) -> Ring:
 
 @gluon.jit
 def share(exchange: Exchange, turn: gl.tensor, d_products: gl.tensor, HALF: gl.constexpr) -> None:
-    """The slot is free: the other warpgroup shared its last dS only after it had read this one, and that was awaited."""
+    """The slot is free: `start` awaited the other warpgroup's last dS, which it published after reading this one."""
     exchange.ring.slots.index(slot_of(exchange.ring, turn)).slice(HALF * ROWS, ROWS).store(d_products)
-    fence_async_shared()
-    publish(exchange.ring, turn)
 
 
 @gluon.jit
@@ -62,12 +60,15 @@ def start(exchange: Exchange, turn: gl.tensor, keys: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def add(exchange: Exchange, dq: gl.tensor, span: Span, head: gl.tensor, block: gl.tensor, HALF: gl.constexpr) -> None:
-    QUERIES: gl.constexpr = exchange.ring.slots.shape[2]
-    staged = exchange.staging.index(HALF)
+def stage(exchange: Exchange, dq: gl.tensor, HALF: gl.constexpr) -> None:
     tma.store_wait(0)
-    as_matrix(staged).store(dq)
-    fence_async_shared()
+    as_matrix(exchange.staging.index(HALF)).store(dq)
+
+
+@gluon.jit
+def add_staged(exchange: Exchange, span: Span, head: gl.tensor, block: gl.tensor, HALF: gl.constexpr) -> None:
+    QUERIES: gl.constexpr = exchange.ring.slots.shape[2]
     outer, row = origin(exchange.port, span.q_row, span.q_start, span.q_length)
     row += block * QUERIES + HALF * HALF_SIDE % QUERIES
-    tma_add(exchange.port.descriptor, [outer, head, row, 0 if QUERIES > HALF_SIDE else HALF * HALF_SIDE], staged)
+    COLUMN: gl.constexpr = 0 if QUERIES > HALF_SIDE else HALF * HALF_SIDE
+    tma_add(exchange.port.descriptor, [outer, head, row, COLUMN], exchange.staging.index(HALF))

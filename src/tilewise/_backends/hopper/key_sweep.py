@@ -29,6 +29,7 @@ from tilewise._backends.hopper.pipeline import (
     await_full,
     cells,
     held,
+    publish,
     read_cell,
     release,
     slot_of,
@@ -169,9 +170,9 @@ def _sweep(
             dk, dv = _step(dk, dv, step, behind, tile, course, shared, rule, HALF, config)
         release(shared.v.ring, step.held_turn)
         pending_dq = dq_exchange.start(shared.exchange, step.turn, _held(shared.k, step), HALF)
-        dq_exchange.add(
-            shared.exchange, warpgroup_mma_wait(0, deps=[pending_dq]), tile.span, step.head, step.block, HALF
-        )
+        dq_exchange.stage(shared.exchange, warpgroup_mma_wait(0, deps=[pending_dq]), HALF)
+        fence_async_shared()
+        dq_exchange.add_staged(shared.exchange, tile.span, step.head, step.block, HALF)
     release(shared.k.ring, step.held_turn)
     return dk, dv
 
@@ -201,10 +202,10 @@ def _weights(
     products, factor, cap_slope = capped(products, rule.factor, rule)
     if rule.slopes is not None or careful:
         scores = edge_scores(products * factor, rule, rows, step.block * config.rows, True, config.windowed)
-        scores -= stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]
+        scores += stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]
         weights = gl.exp2(ptx.pin(scores) - stream.stat_slots.index(first_stat + 1).load(BY_COLUMN)[None, :])
     else:
-        weights = gl.exp2(gl.fma(products, factor, -stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]))
+        weights = gl.exp2(gl.fma(products, factor, stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]))
     return weights, cap_slope
 
 
@@ -247,12 +248,14 @@ def _step(
         pending_dq = dq_exchange.start(shared.exchange, behind.turn, _held(shared.k, step), HALF)
     if MAKES_DK:
         pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
-    if behind is not None:
-        dq = warpgroup_mma_wait(1, deps=[pending_dq])
     if given(shared.exchange):
         dq_exchange.share(shared.exchange, step.turn, d_products, HALF)
-    if behind is not None:
-        dq_exchange.add(shared.exchange, dq, tile.span, behind.head, behind.block, HALF)
+        if behind is not None:
+            dq_exchange.stage(shared.exchange, warpgroup_mma_wait(1, deps=[pending_dq]), HALF)
+        fence_async_shared()
+        publish(shared.exchange.ring, step.turn)
+        if behind is not None:
+            dq_exchange.add_staged(shared.exchange, tile.span, behind.head, behind.block, HALF)
 
     if MAKES_DK and MAKES_DV:
         dk, dv, _, _ = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv, weights, d_products])

@@ -73,7 +73,7 @@ def load_key_tiles(
         held_turn += (course.steps > 0).to(gl.int32)
         turn += course.steps
         letter += 1
-        ticket = mailbox.next_ticket(work, total)
+        ticket = mailbox.next_ticket(work, ticket, total)
     mailbox.post_done(work, letter)
 
 
@@ -105,8 +105,9 @@ def _fill_stream(
 
     slot = slot_of(stream.ring, turn)
     await_empty(stream.ring, turn)
+    # The log-sum-exp is negated here, once, for the workers' fused multiply-add.
     for index in gl.static_range(3):
-        stream.stat_slots.index(slot * 3 + index).store(row_stats[index])
+        stream.stat_slots.index(slot * 3 + index).store(-row_stats[0] if index == 0 else row_stats[index])
     write_cell(stream.careful, slot, careful.to(gl.int32))
     sync_partition()
     full = stream.ring.full.index(slot)

@@ -24,7 +24,7 @@ from tilewise._backends.hopper.pipeline import (
     write_cell,
 )
 
-LETTERS = gl.constexpr(2)
+LETTERS = gl.constexpr(4)
 # What a letter asks for. Values from AGAIN up ask for a tile a second time, and name the letter of the first.
 DONE, FRESH, AGAIN = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 _CELLS = gl.constexpr(16)
@@ -66,9 +66,17 @@ def new_mailbox(READERS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def next_ticket(work: Work, total: gl.tensor) -> gl.tensor:
-    """Each tile draws exactly one, so the last draw of a launch wraps the counter back to zero."""
-    return gl.num_programs(0) + ptx.draw(work.counter, total - 1)
+def next_ticket(work: Work, ticket: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """The second round is dealt in reverse, since all programs ask for it at once.
+
+    Each later tile draws exactly one ticket, so the last draw of a launch wraps the counter back to zero.
+    """
+    programs = gl.num_programs(0)
+    if ticket < programs:
+        following = 2 * programs - 1 - ticket
+    else:
+        following = 2 * programs + ptx.draw(work.counter, total - programs - 1)
+    return following
 
 
 @gluon.jit

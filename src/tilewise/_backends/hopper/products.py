@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tilewise._backends.hopper.pipeline import ROWS, accumulator_layout
+from tilewise._backends.hopper.scoring import per_row
 
 
 @gluon.jit
@@ -51,6 +52,14 @@ def start_output(weights: gl.tensor, values: gl.shared_memory_descriptor, out: g
         piece = piece_of(values, index * out[0].shape[1], out[index].shape[1])
         pending += (warpgroup_mma(operand, piece, out[index], is_async=True),)
     return pending
+
+
+@gluon.jit
+def scaled_output(out: gl.tuple, factors: gl.tensor) -> tuple:
+    scaled = ()
+    for index in gl.static_range(len(out)):
+        scaled += (out[index] * per_row(factors, out[index]),)
+    return scaled
 
 
 @gluon.jit

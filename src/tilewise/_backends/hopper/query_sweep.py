@@ -80,7 +80,7 @@ def _worker(
         row_stats = load_stats(stats, deltas, row_index(work.shape, tile.span, tile.head, positions), wanted)
 
         last_turn = turn + loaded.stop - 1
-        pass_over(feeds, turn, last_turn + 1 - blocks.stop)
+        pass_over(feeds, turn, last_turn + 1 - blocks.stop, GROUP, config)
         dq = gl.zeros([ROWS, config.qk_width], gl.float32, accumulator_layout(config.qk_width))
         if loaded.stop > loaded.start:
             await_full(feeds.q.ring, held_turn)
@@ -94,7 +94,7 @@ def _worker(
             release(feeds.d_out.ring, held_turn)
             held_turn += 2
         turn = last_turn + 1 - loaded.start
-        pass_over(feeds, last_turn + 1 - blocks.start, turn)
+        pass_over(feeds, last_turn + 1 - blocks.start, turn, GROUP, config)
         first = tile.span.q_start + rows.first
         store_rows(dq_view, tile.span.q_row, tile.head, first, wanted, dq * rule.scale, config.qk_dim)
         letter += 1

@@ -59,8 +59,25 @@ def share_of(work: Work, tile: Tile, loaded: Blocks, GROUP: gl.constexpr, config
 
 
 @gluon.jit
-def pass_over(feeds: Feeds, first_turn: gl.tensor, end_turn: gl.tensor) -> None:
+def take_baton(GROUP: gl.constexpr, config: gl.constexpr) -> None:
+    """With `baton`, warpgroups start each block's products in a fixed order, which keeps them out of step."""
+    if config.baton:
+        ptx.await_signal(GROUP)
+
+
+@gluon.jit
+def pass_baton(GROUP: gl.constexpr, config: gl.constexpr) -> None:
+    if config.baton:
+        ptx.signal((GROUP + 1) % config.groups)
+
+
+@gluon.jit
+def pass_over(
+    feeds: Feeds, first_turn: gl.tensor, end_turn: gl.tensor, GROUP: gl.constexpr, config: gl.constexpr
+) -> None:
     for turn in range(first_turn, end_turn):
+        take_baton(GROUP, config)
+        pass_baton(GROUP, config)
         await_full(feeds.k.ring, turn)
         release(feeds.k.ring, turn)
         await_full(feeds.v.ring, turn)
@@ -90,7 +107,7 @@ def load_query_tiles(work: Work, feeds: Feeds, config: gl.constexpr) -> None:
                 _load_tile(work, feeds, tile, blocks, held_turn, turn, config)
                 held_turn += config.groups
             if request == mailbox.FRESH:
-                ticket = mailbox.next_ticket(work, total)
+                ticket = mailbox.next_ticket(work, ticket, total)
             if config.values_lag and count > 0:
                 _fill_keys(feeds.v, turn + count - 1, work, feeds, tile, blocks.start, config)
             turn += count
@@ -103,7 +120,7 @@ def _wants_second_pass(work: Work, feeds: Feeds, letter: gl.tensor, config: gl.c
     LAYOUT: gl.constexpr = gl.BlockedLayout([2], [32], [1], [0])
     marks = gl.zeros([ROWS], gl.int32, LAYOUT)
     for group in gl.static_range(config.groups):
-        marks |= feeds.verdicts.index(letter % mailbox.LETTERS * config.groups + group).load(LAYOUT)
+        marks |= feeds.verdicts.index(letter % mailbox.LETTERS * config.groups + group).load(LAYOUT).to(gl.int32)
     return ptx.uniform(gl.max(marks, 0)) != 0
 
 

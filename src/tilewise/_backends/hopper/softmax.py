@@ -13,7 +13,11 @@ from triton.experimental.gluon import language as gl
 
 from tilewise._backends.common.statistics import INFINITY, LOWEST
 from tilewise._backends.hopper import ptx
+from tilewise._backends.hopper.pipeline import ROWS, accumulator_layout
 from tilewise._backends.hopper.scoring import FUSED_LIMIT, per_row
+
+# Weights up to this size are left as they are. It is far below the largest float16.
+_TOLERATED = gl.constexpr(256.0)
 
 
 class Softmax(NamedTuple):
@@ -37,34 +41,43 @@ def first_step(scores: gl.tensor) -> Softmax:
 
 
 @gluon.jit
+def padded_with_zeros(half: Softmax) -> Softmax:
+    """The state after half a block, as if the other half had been hidden."""
+    KEYS: gl.constexpr = 2 * half.weights.shape[1]
+    LAYOUT: gl.constexpr = accumulator_layout(KEYS, 256 // half.weights.type.layout.instr_shape[2])
+    weights = gl.join(half.weights, gl.zeros_like(half.weights)).permute([0, 2, 1]).reshape([ROWS, KEYS])
+    weights = gl.convert_layout(weights, LAYOUT, assert_trivial=True)
+    row_max = gl.convert_layout(half.row_max, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
+    return Softmax(
+        weights, row_max, gl.convert_layout(half.lane_sums, _lane_sums(weights).type.layout, assert_trivial=True)
+    )
+
+
+@gluon.jit
 def careful_step(scores: gl.tensor, before: Softmax) -> tuple:
-    """The new state, and the factor that the output so far still needs."""
+    """The new state, the factor that the output so far still needs, and whether this warp has one that is not 1."""
     row_max = gl.maximum(before.row_max, gl.max(scores, 1))
     weights, correction = gl.exp2(scores - row_max[:, None]), gl.exp2(before.row_max - row_max)
-    lane_sums = before.lane_sums * per_row(correction, before.lane_sums) + _lane_sums(weights)
-    return Softmax(weights, row_max, lane_sums), correction
+    lane_sums = gl.fma(before.lane_sums, per_row(correction, before.lane_sums), _lane_sums(weights))
+    return Softmax(weights, row_max, lane_sums), correction, ptx.any_in_warp(correction != 1.0)
 
 
 @gluon.jit
 def optimistic_step(products: gl.tensor, factor: gl.tensor, before: Softmax) -> tuple:
-    """The new state, and the power of two that the output so far and the new weights still need. As a rule it is 1."""
+    """Likewise, but the factor is a power of two, and is set only in a warp that needs it."""
     weights = gl.exp2(gl.fma(products, factor, -before.row_max[:, None]))
     added = _lane_sums(weights)
-    rise, correction = ptx.rise_of(added)
-    lane_sums = (before.lane_sums + added) * correction
-    row_max = before.row_max + _of_any_lane(rise, before.row_max)
-    return Softmax(weights, row_max, lane_sums), _of_any_lane(correction, row_max)
-
-
-@gluon.jit
-def _of_any_lane(by_lane: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """A value that the four lanes of a row agree on. The compiler drops the shuffles, whose results are not used."""
-    return gl.convert_layout(gl.reduce(by_lane, 1, _first), like.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def _first(mine: gl.tensor, other: gl.tensor) -> gl.tensor:
-    return mine
+    row_max, lane_sums, correction = before.row_max, before.lane_sums + added, gl.zeros_like(before.row_max)
+    moved = ptx.any_in_warp(added > _TOLERATED)
+    if moved:
+        largest = gl.convert_layout(gl.max(added, 1), row_max.type.layout, assert_trivial=True)
+        exponent = gl.minimum((largest.to(gl.int32, bitcast=True) >> 23) - 127, 126)
+        rise = gl.where(largest > _TOLERATED, exponent, 0)
+        correction = ((127 - rise) << 23).to(gl.float32, bitcast=True)
+        row_max += rise.to(gl.float32)
+        weights *= correction[:, None]
+        lane_sums *= per_row(correction, lane_sums)
+    return Softmax(weights, row_max, lane_sums), correction, moved
 
 
 @gluon.jit

@@ -16,11 +16,26 @@ class QueryTile(NamedTuple):
     keys: int
     key_slots: int
     value_slots: int
+    query_slots: int = 1
     overlap: bool = False
+    baton: bool = False
+    halves: bool = False
 
 
 # By the larger padded head dim. At 64 there are registers for a third warpgroup, which hides more than overlap does.
-FORWARD = {64: QueryTile(3, 128, 4, 4), 128: QueryTile(2, 128, 2, 2, True), 256: QueryTile(2, 64, 2, 2, True)}
+FORWARD = {
+    64: QueryTile(3, 128, 4, 4, 2, False, True, True),
+    128: QueryTile(3, 64, 4, 4, 2, True),
+    192: QueryTile(3, 64, 2, 3, 1, True),
+    256: QueryTile(2, 64, 2, 2, 1, True),
+}
+FORWARD_FP8 = {
+    64: QueryTile(3, 128, 4, 4, 2),
+    128: QueryTile(3, 64, 4, 4, 2, True),
+    192: QueryTile(3, 64, 3, 3, 1, True),
+    256: QueryTile(2, 64, 3, 2, 1, True),
+}
+_TILE_BYTES = 224 << 10
 QUERY_SWEEP = {64: QueryTile(2, 128, 4, 4), 128: QueryTile(2, 128, 2, 2), 256: QueryTile(2, 64, 2, 1)}
 
 
@@ -54,7 +69,10 @@ class QueryConfig(Dims):
     keys: int
     key_slots: int
     value_slots: int
+    query_slots: int
     overlap: bool
+    baton: bool
+    halves: bool
     values_lag: int
     out_through_queries: bool
     page_size: int
@@ -73,10 +91,13 @@ def table_width(problem: Problem) -> int:
 
 def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
     qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
-    # At 256 there is no room for another tile, so the output leaves through the queries'.
-    crowded = qk_width == v_width == 256 and tensors.q.dtype not in FP8_DTYPES
-    dims = _dims(problem, qk_width, v_width, tensors.q.dtype in FP8_DTYPES)
-    return QueryConfig(*dims, *FORWARD[table_width(problem)], 1, crowded, problem.page_size or 0)
+    fp8 = tensors.q.dtype in FP8_DTYPES
+    tile = (FORWARD_FP8 if fp8 else FORWARD)[192 if qk_width == 256 > v_width else table_width(problem)]
+    qk_bytes = qk_width * tensors.q.element_size() * (64 * tile.groups * tile.query_slots + tile.keys * tile.key_slots)
+    # Where there is no room for a tile of its own, the output leaves through the queries'.
+    crowded = qk_bytes + 2 * v_width * (64 * tile.groups + tile.keys * tile.value_slots) > _TILE_BYTES
+    assert not crowded or (qk_width >= v_width and not fp8)
+    return QueryConfig(*_dims(problem, qk_width, v_width, fp8), *tile, 1, crowded, problem.page_size or 0)
 
 
 def query_sweep_config(problem: Problem) -> QueryConfig:

@@ -41,7 +41,7 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Merging:
-    """`overlapped` starts the merge kernel while the parts still run, which needs sm_90."""
+    """`overlapped` starts each kernel before the one ahead of it has ended, which needs sm_90."""
 
     cohort: int
     overlapped: bool
@@ -63,7 +63,7 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     may_split = cut.room > min(cohort, problem.sequences)
     floats = programs * rows_per_part * (config.v_width + _EXTRA.value) if may_split else 0
 
-    decode = Launch(decode_kernel, problem.device, **options)
+    decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
     merge = Launch(merge_kernel, problem.device, launch_pdl=overlapped)
     q_strides, k_strides, v_strides = map(strides_of, tensors[:3])
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
@@ -95,6 +95,7 @@ def decode_kernel(
     merging: tl.constexpr,
 ) -> None:
     if merging.overlapped:
+        gdc_wait()
         gdc_launch_dependents()
     program = tl.program_id(0)
     unit, place, cohort = program % cut.units, program // cut.units % cut.room, program // cut.units // cut.room
@@ -108,8 +109,8 @@ def decode_kernel(
         sequence = cohort * merging.cohort + tl.sum(before.to(tl.int32))
         part = place - tl.sum(tl.where(before, counts, 0))
         parts = tl.sum(tl.where(members == sequence, counts, 0))
-    if part >= parts:
-        return
+        if part >= parts:
+            return
 
     span, kv_head = span_of(ragged, shape, sequence), unit // cut.row_tiles
     lane = tl.arange(0, config.rows)
@@ -120,8 +121,10 @@ def decode_kernel(
     queries = Queries(sequence, span, heads[:, None], rows[:, None])
     q_tile = load_rows(q, address(q, span.q_row, heads, span.q_start + rows), real, config.qk_dim, config.qk_width)
 
+    # A program without a part gets no blocks. Had it returned above, the queries' load would wait for the lengths'.
+    real &= part < parts
     blocks = blocks_of(span, shape, config.keys)
-    share = tl.cdiv(blocks.stop - blocks.start, parts)
+    share = tl.where(part < parts, tl.cdiv(blocks.stop - blocks.start, tl.maximum(parts, 1)), 0)
     blocks = narrowed(blocks, blocks.start + part * share, blocks.start + (part + 1) * share)
     blocks = without_masked_ends(blocks, rule, queries, config)
     running = attend(q_tile, queries, kv_head, source, blocks, rule, rule.factor, shape, config)
@@ -148,9 +151,11 @@ def merge_kernel(outputs: Outputs, shape: Shape, ragged: Ragged, cut: Cut, sinks
     span = span_of(ragged, shape, sequence)
     packed_row = row * shape.group + head % shape.group
     unit = head // shape.group * cut.row_tiles + packed_row // outputs.rows_per_part
-    if merging.overlapped:
+    needed = (parts > 1) & (row < span.q_length)
+    # The first program always waits, so that this kernel never ends before the parts do.
+    if merging.overlapped and (needed | (program == 0)):
         gdc_wait()
-    if (parts <= 1) | (row >= span.q_length):
+    if not needed:
         return
 
     out = tl.zeros([1, merging.v_width], tl.float32)

@@ -11,7 +11,7 @@ from tilewise._backends.common.gpu import Gpu, required_gpu
 from tilewise._backends.common.views import is_aligned
 from tilewise._backends.portable.memory import padded
 from tilewise._backends.portable.tuning import tuned_tile
-from tilewise._problem import FP8_DTYPES, Problem, Tensors
+from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
 
 Kernel = Literal["forward", "key_sweep", "query_sweep"]
 
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,12 @@ class DecodeTile(NamedTuple):
     warps: int
     stages: int
     programs_per_processor: int
+    most_keys: int = 128
 
 
 _DECODE = DecodeTile(16384, 4, 3, 2)
+# For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
+_HOPPER_DECODE = DecodeTile(32768, 4, 3, 1)
 
 
 def table_width(problem: Problem) -> int:
@@ -92,17 +96,20 @@ def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> Tile:
 def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Config, dict[str, Any]]:
     """A kernel's compile-time configuration, and its launch options."""
     tile = tile_for(kernel, required_gpu(problem.device), tensors.q.dtype, table_width(problem))
-    return _config(problem, tensors, tile.rows, tile.keys), {"num_warps": tile.warps, "num_stages": tile.stages}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+    return _config(problem, tensors, tile.rows, tile.keys), options
 
 
 def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Config, dict[str, Any], int]:
     """Likewise for the decode kernel, with the number of programs to aim for on each processor."""
-    tile, width, float32 = _DECODE, table_width(problem), tensors.q.dtype == torch.float32
+    width, float32 = table_width(problem), tensors.q.dtype == torch.float32
+    plain = tensors.k.dtype in HALF_DTYPES and problem.page_size is None
+    tile = _HOPPER_DECODE if plain and required_gpu(problem.device).capability == 90 else _DECODE
     # Tensor cores take 16 rows whether they are used or not. Exact fp32 runs without them, and pays for each row.
     least_rows = 1 if float32 and _precision() == "ieee" else 16
     most_rows = 16 if float32 else max(16, min(64, 8192 // width))
     rows = min(max(triton.next_power_of_2(few * problem.group), least_rows), most_rows)
-    keys = min(max(tile.block_bytes // (width * (4 if float32 else tensors.k.element_size())), 16), 128)
+    keys = min(max(tile.block_bytes // (width * (4 if float32 else tensors.k.element_size())), 16), tile.most_keys)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return _config(problem, tensors, rows, keys), options, tile.programs_per_processor
 
@@ -132,5 +139,5 @@ def _config(problem: Problem, tensors: Tensors, rows: int, keys: int) -> Config:
         page_size=problem.page_size or 0,
         mask_by_row=_varies_by_row(tensors.mask),
         bias_by_row=_varies_by_row(tensors.bias),
-        fp8_pairs=_loads_fp8_pairs(problem, tensors),
+        fp8_pairs=rows < 64 and _loads_fp8_pairs(problem, tensors),
     )
