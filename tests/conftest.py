@@ -8,6 +8,9 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 
+# A developer's own tuned tiles stay out of the tests.
+os.environ["TILEWISE_TILES"] = os.path.join(os.devnull, "tiles.json")
+
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it is set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"

@@ -98,7 +98,7 @@ def _first_trials(workloads: list[Workload], kernels: tuple[Any, ...], device: t
             # `_saved_tiles` reports a damaged file, in one line.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)
-                sizes = tuple(tiles.tile_for(kernel, gpu, DTYPES[workload.dtype], width))
+                sizes = tiles.tile_for(kernel, gpu, DTYPES[workload.dtype], width)[:4]
             # A tile must fit the widest head that it serves.
             widest = workload._replace(dim=width)
             trials[f"{kernel} kernel at {widest}"] = Trial(slot, sizes, widest, device)

@@ -47,6 +47,12 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def block_of(position: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """For a position that is not negative. Unsigned, it is one shift, not four instructions."""
+    return (position.to(tl.uint32) // BLOCK).to(tl.int32)
+
+
+@triton.jit
 def band_of_keys(shape: Shape, q_length: tl.tensor, k_length: tl.tensor) -> Band:
     """Rows are queries, and columns are keys."""
     diagonal = k_length - q_length
@@ -64,10 +70,10 @@ def band_of_queries(shape: Shape, q_length: tl.tensor, k_length: tl.tensor) -> B
 def visible_blocks(band: Band, first_row: tl.tensor, last_row: tl.tensor, BLOCK: tl.constexpr) -> Blocks:
     first = clamp(first_row + band.lower, 0, band.columns)
     end = clamp(last_row + band.upper + 1, 0, band.columns)
-    start = first // BLOCK
-    stop = tl.where(end > first, (end + (BLOCK - 1)) // BLOCK, start)
-    whole_start = clamp((tl.maximum(last_row + band.lower, 0) + (BLOCK - 1)) // BLOCK, start, stop)
-    whole_stop = clamp(clamp(first_row + band.upper + 1, 0, band.columns) // BLOCK, whole_start, stop)
+    start = block_of(first, BLOCK)
+    stop = tl.where(end > first, block_of(end + (BLOCK - 1), BLOCK), start)
+    whole_start = clamp(block_of(tl.maximum(last_row + band.lower, 0) + (BLOCK - 1), BLOCK), start, stop)
+    whole_stop = clamp(block_of(clamp(first_row + band.upper + 1, 0, band.columns), BLOCK), whole_start, stop)
     return Blocks(start, whole_start, whole_stop, stop)
 
 

@@ -12,7 +12,7 @@ from tilewise._problem import NO_STATS, SCALE_BLOCK, Problem
 def strides_in_order_of(like: Tensor, width: int) -> tuple[int, ...]:
     """Dense strides for a tensor of `like`'s batch, heads and seq, which keep those three in `like`'s order."""
     strided = [axis for axis in range(3) if like.stride(axis) != 0]
-    by_stride = iter(sorted(strided, key=lambda axis: -like.stride(axis)))
+    by_stride = iter(sorted(strided, key=lambda axis: -like.stride()[axis]))
     order = [next(by_stride) if axis in strided else axis for axis in range(3)]
     strides, step = [0, 0, 0, 1], width
     for axis in reversed(order):

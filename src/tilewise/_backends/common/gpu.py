@@ -58,5 +58,5 @@ def required_gpu(device: torch.device) -> Gpu:
 def _real_gpu(index: int) -> Gpu:
     found = torch.cuda.get_device_properties(index)
     capability = 10 * found.major + found.minor
-    shared_memory = found.shared_memory_per_block_optin
+    shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Gpu(found.name, capability, found.multi_processor_count, shared_memory, found.L2_cache_size)

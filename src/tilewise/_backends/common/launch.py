@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from tilewise._backends import BuildError
 from tilewise._backends.common.gpu import INTERPRETED, Gpu, required_gpu
-from tilewise._backends.common.versions import ptxas_may_miscompile, source_for, without_wgmma
+from tilewise._backends.common.versions import launcher_of, ptxas_may_miscompile, source_for, without_wgmma
 from tilewise._backends.common.views import AlignedStride, Stride, View
 
 TYPE_NAMES = {
@@ -58,8 +58,7 @@ class Launch:
                 _thread.has_context = True
                 self(programs, *arguments)
         else:
-            stream = torch._C._cuda_getCurrentRawStream(self.device)
-            self._run(programs, 1, 1, stream, self._function, self._metadata, None, None, None, *arguments)
+            self._run(programs, torch._C._cuda_getCurrentRawStream(self.device), *arguments)
 
     def _first_call(self, programs: int, arguments: tuple[Any, ...]) -> None:
         if INTERPRETED:
@@ -69,8 +68,7 @@ class Launch:
         if self.gpu.present:
             with torch.cuda.device(self.device), _compiling:
                 torch.cuda.set_device(self.device)
-                run = compiled.run
-            self._function, self._metadata, self._run = compiled.function, compiled.packed_metadata, run
+                self._run = launcher_of(compiled)
             self(programs, *arguments)
 
 

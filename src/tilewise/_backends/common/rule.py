@@ -40,7 +40,7 @@ class Rule(NamedTuple):
 def plan_rule(problem: Problem, tensors: Tensors) -> Callable[[Tensors], Rule]:
     scale = float(problem.scale)
     if problem.softcap is None:
-        numbers = (scale, scale * _problem.LOG2_E, None)
+        numbers: tuple[float | None, ...] = (scale, scale * _problem.LOG2_E, None)
     else:
         numbers = (scale, scale / problem.softcap, problem.softcap * _problem.LOG2_E)
     strides = _option_strides(problem, tensors)

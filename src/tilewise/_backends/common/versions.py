@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import triton
 from triton._C.libtriton import ir
+from triton.backends.nvidia import driver as nvidia_driver
 from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -17,6 +20,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{18,})")
+_MAX_ENCODED = 1024
 _NO_WGMMA = "DISABLE_MMA_V3"
 
 
@@ -33,6 +37,35 @@ def _digest_of_kernels() -> str:
     backends = Path(__file__).parents[1]
     files = [backends.parent / "_problem.py", *sorted(backends.rglob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def launcher_of(compiled: Any) -> Callable[..., None]:
+    """Loads a kernel, and gives a function of the number of programs, the stream and the kernel's arguments."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    if not triton.__version__.startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
+        return lambda programs, stream, *arguments: run(
+            programs, 1, 1, stream, function, metadata, None, None, None, *arguments
+        )
+    # Triton 3.6 encodes every TMA descriptor anew in Python, which takes a quarter of a call's time on the host.
+    descriptors = getattr(compiled.metadata, "tensordesc_meta", None) or []
+    launch = inspect.getclosurevars(run.launch).nonlocals["launcher"] if descriptors else run.launch
+    fixed = (function, run.launch_cooperative_grid, run.launch_pdl, None, None, metadata, None, None, None)
+    encoded: dict[Any, list[Any]] = {}
+
+    def launch_directly(programs: int, stream: int, *arguments: Any) -> None:
+        """Descriptors come first among a kernel's arguments."""
+        expanded: list[Any] = []
+        for index, meta in enumerate(descriptors):
+            descriptor = arguments[index]
+            key = (descriptor.geometry, descriptor.tensor.data_ptr())
+            if (found := encoded.get(key)) is None:
+                if len(encoded) >= _MAX_ENCODED:
+                    encoded.clear()
+                found = encoded[key] = nvidia_driver.make_tensordesc_arg(descriptor, meta)
+            expanded += found
+        launch(programs, 1, 1, stream, *fixed, *expanded, *arguments[len(descriptors) :])
+
+    return launch_directly
 
 
 def ptxas_may_miscompile(ptx: str) -> bool:

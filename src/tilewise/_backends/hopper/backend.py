@@ -37,7 +37,7 @@ def refusal(problem: Problem, tensors: Tensors, insisted: bool) -> str | None:
             return f"it does not take {name}"
     if problem.page_size is not None and (problem.page_size % _PAGE_MULTIPLE or tensors.left_padding is not None):
         return f"it takes pages of a multiple of {_PAGE_MULTIPLE} tokens, without left_padding"
-    for name, tensor in zip("qkv", tensors, strict=False):
+    for name, tensor in zip("qkv", tensors[:3], strict=True):
         if tensor.numel() and not (is_aligned(tensor) and Geometry(tensor, 64, 64, problem.ragged).fits):
             return f"TMA cannot address {name}: it needs a last stride of 1, and the base and other strides on 16 bytes"
     if tensors.q.dtype in FP8_DTYPES and problem.v_dim % 8:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewise._backends.common.blocks import Blocks, Shape, clamp
+from tilewise._backends.common.blocks import Shape
 from tilewise._backends.common.rule import Rule, in_base_2, scaled_by
 from tilewise._backends.common.schedule import Schedule
 from tilewise._backends.common.sequences import Pages
@@ -15,6 +15,7 @@ from tilewise._backends.common.versions import given, reinterpret, sync_partitio
 from tilewise._backends.common.views import View
 from tilewise._backends.hopper import mailbox, ptx, softmax
 from tilewise._backends.hopper.descriptors import Port, origin
+from tilewise._backends.hopper.key_loops import Walk, attend_overlapped, attend_plainly, optimistic_blocks
 from tilewise._backends.hopper.mailbox import Work
 from tilewise._backends.hopper.pipeline import (
     ROWS,
@@ -28,12 +29,9 @@ from tilewise._backends.hopper.pipeline import (
     tile_ring,
 )
 from tilewise._backends.hopper.products import (
-    finish_output,
     new_output,
     piece_of,
     scaled_output,
-    start_output,
-    start_scores,
 )
 from tilewise._backends.hopper.query_tiles import (
     Feed,
@@ -45,8 +43,7 @@ from tilewise._backends.hopper.query_tiles import (
     share_of,
     take_baton,
 )
-from tilewise._backends.hopper.scoring import Rows, capped, edge_scores
-from tilewise._backends.hopper.softmax import Softmax
+from tilewise._backends.hopper.scoring import Rows
 from tilewise._backends.hopper.stores import store_rows
 
 
@@ -57,16 +54,6 @@ class Results(NamedTuple):
     staging: Any
     view: View
     stats: Stats
-
-
-class Walk(NamedTuple):
-    """One warpgroup's way through a tile. Block b arrives in turn `last_turn` - b."""
-
-    q: Any
-    rows: Rows
-    factor: Any
-    kv_head: Any
-    last_turn: Any
 
 
 @gluon.jit
@@ -127,7 +114,7 @@ def forward_kernel(
 @gluon.jit
 def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr) -> None:
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(config.v_first))
-    queries, values = feeds.q.ring, feeds.v.ring
+    queries = feeds.q.ring
     letter, q_turn, turn = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
     if GROUP == config.groups - 1:
         pass_baton(GROUP, config)
@@ -141,19 +128,15 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
 
         out = new_output(config.v_first, config.v_rest)
         row_max, row_sum = gl.full([ROWS], LOWEST, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
-        optimistic = _optimistic_blocks(rows, blocks, request, rule, config)
+        # ALiBi can make scores climb by more than 88 in a block as a matter of course.
+        optimistic = optimistic_blocks(rows, blocks, (request == mailbox.FRESH) & (rule.slopes is None), config)
         if blocks.stop > blocks.start:
             factor = scaled_by(rule.factor, rule.q_scale, tile.sequence, tile.head, rows.first)
-            walk = Walk(acquire(queries, q_turn), rows, factor, tile.head // work.shape.group, last_turn)
-            state, out = _attend(walk, blocks, optimistic, out, feeds, rule, GROUP, config)
-            if not config.out_through_queries:
-                release(queries, q_turn)
-            weights = ptx.as_operand(state.weights, out[0], values.slots.dtype)
-            pending = start_output(weights, acquire(values, last_turn - blocks.start), out)
-            row_max = gl.convert_layout(state.row_max, BY_ROW, assert_trivial=True)
-            row_sum = gl.convert_layout(softmax.row_sums(state), BY_ROW, assert_trivial=True)
-            out = finish_output(pending)
-            release(values, last_turn - blocks.start)
+            walk = Walk(acquire(queries, q_turn), q_turn, rows, factor, tile.head // work.shape.group, last_turn)
+            if config.overlap:
+                out, row_max, row_sum = attend_overlapped(walk, blocks, optimistic, out, feeds, rule, GROUP, config)
+            else:
+                out, row_max, row_sum = attend_plainly(walk, blocks, optimistic, out, feeds, rule, config)
         elif loaded.stop > loaded.start:
             await_full(queries, q_turn)
             if not config.out_through_queries:
@@ -164,7 +147,7 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
         if request != mailbox.FRESH:
             wanted &= feeds.verdicts.index((request - mailbox.AGAIN) * config.groups + GROUP).load(BY_ROW) != 0
         wrong = wanted & (optimistic[1] > optimistic[0]) & softmax.went_wrong(row_max, row_sum)
-        feeds.verdicts.index(letter % mailbox.LETTERS * config.groups + GROUP).store(wrong.to(gl.int8))
+        feeds.verdicts.index(slot_of(work.mailbox, letter) * config.groups + GROUP).store(wrong.to(gl.int8))
         release(work.mailbox, letter)
 
         sink = None if rule.sinks is None else in_base_2(rule.sinks, tile.sequence, tile.head)
@@ -186,117 +169,6 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
     if GROUP == 0:
         take_baton(GROUP, config)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _optimistic_blocks(rows: Rows, blocks: Blocks, request: gl.tensor, rule: Rule, config: gl.constexpr) -> tuple:
-    """The blocks that need no mask, and that come after every row has met its first key, and so has a maximum."""
-    first_met = (clamp(rows.first + rows.band.upper + 1, 1, rows.band.columns) - 1) // config.keys
-    start, stop = blocks.whole_start, gl.minimum(gl.minimum(blocks.whole_stop, first_met), blocks.stop - 1)
-    # ALiBi can make scores climb by more than 88 in a block as a matter of course.
-    usable = (stop > start) & (request == mailbox.FRESH) & (rule.slopes is None)
-    return gl.where(usable, start, blocks.start), gl.where(usable, stop, blocks.start)
-
-
-@gluon.jit
-def _attend(
-    walk: Walk,
-    blocks: Blocks,
-    optimistic: gl.tuple,
-    out: gl.tuple,
-    feeds: Feeds,
-    rule: Rule,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
-) -> tuple:
-    """Every block but the last one's product with V."""
-    block = blocks.stop - 1
-    keys, band = acquire(feeds.k.ring, walk.last_turn - block), walk.rows.band
-    seen = gl.minimum(walk.rows.first + ROWS + band.upper, band.columns) - block * config.keys
-    if config.halves and seen <= config.keys // 2:
-        half = _first_step(walk, block, keys.slice(0, config.keys // 2), feeds, rule, GROUP, config)
-        state = softmax.padded_with_zeros(half)
-    else:
-        state = _first_step(walk, block, keys, feeds, rule, GROUP, config)
-    for step in range(block - optimistic[1]):
-        state, out = _step(walk, block - 1 - step, state, out, feeds, rule, True, GROUP, config)
-    if rule.slopes is None:
-        for step in range(optimistic[1] - optimistic[0]):
-            state, out = _step(walk, optimistic[1] - 1 - step, state, out, feeds, rule, False, GROUP, config)
-        if config.windowed:
-            for step in range(optimistic[0] - blocks.start):
-                state, out = _step(walk, optimistic[0] - 1 - step, state, out, feeds, rule, True, GROUP, config)
-    return state, out
-
-
-@gluon.jit
-def _first_step(
-    walk: Walk,
-    block: gl.tensor,
-    keys: gl.shared_memory_descriptor,
-    feeds: Feeds,
-    rule: Rule,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
-) -> Softmax:
-    take_baton(GROUP, config)
-    pending = start_scores(walk.q, keys, config.qk_first, config.qk_rest)
-    pass_baton(GROUP, config)
-    factor = scaled_by(walk.factor, rule.k_scale, walk.rows.tile.sequence, walk.kv_head, block * config.keys)
-    products, factor, _ = capped(warpgroup_mma_wait(0, deps=[pending]), factor, rule)
-    release(feeds.k.ring, walk.last_turn - block)
-    return softmax.first_step(
-        edge_scores(products * factor, rule, walk.rows, block * config.keys, False, config.windowed)
-    )
-
-
-@gluon.jit
-def _step(
-    walk: Walk,
-    block: gl.tensor,
-    before: Softmax,
-    out: gl.tuple,
-    feeds: Feeds,
-    rule: Rule,
-    CAREFUL: gl.constexpr,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
-) -> tuple:
-    """This block's scores, and the output of the one before. With `overlap`, the latter runs behind this softmax."""
-    keys, values, turn = feeds.k.ring, feeds.v.ring, walk.last_turn - block
-    factor = scaled_by(walk.factor, rule.k_scale, walk.rows.tile.sequence, walk.kv_head, block * config.keys)
-    weights = ptx.as_operand(before.weights, out[0], values.slots.dtype)
-    key_tile = acquire(keys, turn)
-    take_baton(GROUP, config)
-    pending_products = start_scores(walk.q, key_tile, config.qk_first, config.qk_rest)
-    pending_out = start_output(weights, acquire(values, turn - 1), out)
-    pass_baton(GROUP, config)
-    if config.overlap:
-        products = warpgroup_mma_wait(len(out), deps=[pending_products])
-        release(keys, turn)
-    else:
-        out, products = finish_output(pending_out), warpgroup_mma_wait(0, deps=[pending_products])
-        release(keys, turn)
-        release(values, turn - 1)
-
-    products, factor, _ = capped(products, factor, rule)
-    if CAREFUL:
-        scores = edge_scores(products * factor, rule, walk.rows, block * config.keys, False, config.windowed)
-        state, correction, moved = softmax.careful_step(scores, before)
-    else:
-        state, correction, moved = softmax.optimistic_step(products, factor, before)
-
-    if config.overlap:
-        # ptxas hoists the wait for the output above the softmax unless a branch stands between them. An optimistic
-        # step ends in one. Otherwise the test of a barrier that has already passed is the cheapest.
-        if CAREFUL:
-            state = Softmax(ptx.pin(state.weights), state.row_max, state.lane_sums)
-            await_full(values, turn - 1)
-        out = finish_output(pending_out)
-        release(values, turn - 1)
-    if moved:
-        out = scaled_output(out, correction)
-    return state, out
 
 
 @gluon.jit

@@ -21,6 +21,7 @@ from tilewise._backends.hopper.pipeline import (
     cells,
     publish,
     read_cell,
+    slot_of,
     write_cell,
 )
 
@@ -83,7 +84,7 @@ def next_ticket(work: Work, ticket: gl.tensor, total: gl.tensor) -> gl.tensor:
 def post(work: Work, turn: gl.tensor, request: gl.tensor, ticket: gl.tensor, tile: Tile) -> None:
     await_empty(work.mailbox, turn)
     contents = (request, ticket, tile.sequence, tile.head, tile.rank)
-    first = turn % LETTERS * _CELLS
+    first = slot_of(work.mailbox, turn) * _CELLS
     for index in gl.static_range(5):
         write_cell(work.mailbox.slots, first + index, contents[index])
     if work.schedule.table is not None:
@@ -95,19 +96,19 @@ def post(work: Work, turn: gl.tensor, request: gl.tensor, ticket: gl.tensor, til
 @gluon.jit
 def post_done(work: Work, turn: gl.tensor) -> None:
     await_empty(work.mailbox, turn)
-    write_cell(work.mailbox.slots, turn % LETTERS * _CELLS, DONE)
+    write_cell(work.mailbox.slots, slot_of(work.mailbox, turn) * _CELLS, DONE)
     publish(work.mailbox, turn)
 
 
 @gluon.jit
 def posted_ticket(work: Work, turn: gl.tensor) -> gl.tensor:
     """For the loading warp."""
-    return ptx.uniform(read_cell(work.mailbox.slots, turn % LETTERS * _CELLS + 1, 1))
+    return ptx.uniform(read_cell(work.mailbox.slots, slot_of(work.mailbox, turn) * _CELLS + 1, 1))
 
 
 @gluon.jit
 def _read(work: Work, turn: gl.tensor, index: gl.constexpr) -> gl.tensor:
-    return ptx.uniform(read_cell(work.mailbox.slots, turn % LETTERS * _CELLS + index, 4))
+    return ptx.uniform(read_cell(work.mailbox.slots, slot_of(work.mailbox, turn) * _CELLS + index, 4))
 
 
 @gluon.jit

@@ -37,7 +37,7 @@ def piece_of(
 
 @gluon.jit
 def new_output(FIRST: gl.constexpr, REST: gl.constexpr) -> tuple:
-    out = (gl.zeros([ROWS, FIRST], gl.float32, accumulator_layout(FIRST)),)
+    out: gl.tuple = (gl.zeros([ROWS, FIRST], gl.float32, accumulator_layout(FIRST)),)
     if REST:
         out += (gl.zeros([ROWS, REST], gl.float32, accumulator_layout(REST)),)
     return out
@@ -46,7 +46,7 @@ def new_output(FIRST: gl.constexpr, REST: gl.constexpr) -> tuple:
 @gluon.jit
 def start_output(weights: gl.tensor, values: gl.shared_memory_descriptor, out: gl.tuple) -> tuple:
     """Adds `weights` times `values` to the output."""
-    pending = ()
+    pending: gl.tuple = ()
     for index in gl.static_range(len(out)):
         operand = gl.convert_layout(weights, gl.DotOperandLayout(0, out[index].type.layout, 2), assert_trivial=True)
         piece = piece_of(values, index * out[0].shape[1], out[index].shape[1])
@@ -56,7 +56,7 @@ def start_output(weights: gl.tensor, values: gl.shared_memory_descriptor, out: g
 
 @gluon.jit
 def scaled_output(out: gl.tuple, factors: gl.tensor) -> tuple:
-    scaled = ()
+    scaled: gl.tuple = ()
     for index in gl.static_range(len(out)):
         scaled += (out[index] * per_row(factors, out[index]),)
     return scaled

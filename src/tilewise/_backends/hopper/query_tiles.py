@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tilewise._backends.common.blocks import Blocks, band_of_keys, clamp, narrowed, visible_blocks
+from tilewise._backends.common.blocks import Blocks, band_of_keys, block_of, clamp, narrowed, visible_blocks
 from tilewise._backends.common.schedule import Tile, ticket_count, tile_of
 from tilewise._backends.common.sequences import Span, page_entry
 from tilewise._backends.common.versions import given, reinterpret, tma_load
@@ -40,7 +40,7 @@ class Feeds(NamedTuple):
 @gluon.jit
 def _first_row(tile: Tile, config: gl.constexpr) -> gl.tensor:
     """Negative for the first tile of a sequence whose rows do not fill every warpgroup."""
-    return ((tile.span.q_length + (ROWS - 1)) // ROWS - (tile.rank + 1) * config.groups) * ROWS
+    return (block_of(tile.span.q_length + (ROWS - 1), ROWS) - (tile.rank + 1) * config.groups) * ROWS
 
 
 @gluon.jit
@@ -108,7 +108,7 @@ def load_query_tiles(work: Work, feeds: Feeds, config: gl.constexpr) -> None:
                 held_turn += config.groups
             if request == mailbox.FRESH:
                 ticket = mailbox.next_ticket(work, ticket, total)
-            if config.values_lag and count > 0:
+            if config.overlap and count > 0:
                 _fill_keys(feeds.v, turn + count - 1, work, feeds, tile, blocks.start, config)
             turn += count
     mailbox.post_done(work, posted)
@@ -128,7 +128,7 @@ def _wants_second_pass(work: Work, feeds: Feeds, letter: gl.tensor, config: gl.c
 def _load_tile(
     work: Work, feeds: Feeds, tile: Tile, blocks: Blocks, held_turn: gl.tensor, turn: gl.tensor, config: gl.constexpr
 ) -> None:
-    """In the order of use. With `values_lag`, values follow a block behind, and the caller loads their last block."""
+    """In the order of use. With `overlap`, values follow a block behind, and the caller loads their last block."""
     last = blocks.stop - 1
     for step in range(blocks.stop - blocks.start):
         _fill_keys(feeds.k, turn + step, work, feeds, tile, last - step, config)
@@ -138,7 +138,7 @@ def _load_tile(
                 _fill_queries(feeds.q, held_turn + group, tile, first)
                 if given(feeds.d_out):
                     _fill_queries(feeds.d_out, held_turn + group, tile, first)
-        behind = step - config.values_lag
+        behind = step - 1 if config.overlap else step
         if behind >= 0:
             _fill_keys(feeds.v, turn + behind, work, feeds, tile, last - behind, config)
 
@@ -171,7 +171,7 @@ def _fill_from_pages(
     first_key: gl.tensor,
     config: gl.constexpr,
 ) -> None:
-    """A block in pieces that each lie in one page. A swizzled tile is stored as strips of columns, one after another."""
+    """A block in pieces that each lie in one page. A swizzled tile lies in memory as strips of columns."""
     descriptor, ring = feed.port.descriptor, feed.ring
     HEIGHT: gl.constexpr = descriptor.block_shape[2]
     STRIP: gl.constexpr = descriptor.block_shape[3]
@@ -179,7 +179,7 @@ def _fill_from_pages(
     STRIPS: gl.constexpr = ring.slots.shape[4] // STRIP
     SHAPE: gl.constexpr = [ring.slots.shape[0] * STRIPS * PIECES, 1, 1, HEIGHT, STRIP]
     pieces = reinterpret(ring.slots, descriptor.dtype, SHAPE, descriptor.layout)
-    entries = ()
+    entries: gl.tuple = ()
     for piece in gl.static_range(PIECES):
         key = first_key + piece * HEIGHT
         entries += (page_entry(feeds.pages, span.kv_row, key, key < span.k_length, config.page_size),)

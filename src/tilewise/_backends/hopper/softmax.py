@@ -21,7 +21,7 @@ _TOLERATED = gl.constexpr(256.0)
 
 
 class Softmax(NamedTuple):
-    """The latest block's weights. Each lane keeps its own share of a row's sum, so that steps need no shuffle for it."""
+    """The latest block's weights. Each lane keeps its own share of a row's sum, so that steps need no shuffle."""
 
     weights: Any
     row_max: Any
@@ -31,6 +31,13 @@ class Softmax(NamedTuple):
 @gluon.jit
 def _lane_sums(weights: gl.tensor) -> gl.tensor:
     return gl.sum(gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def before_any_block(KEYS: gl.constexpr, OPERAND_BITS: gl.constexpr) -> tuple:
+    """The maximum and the sums to start from."""
+    nothing = gl.zeros([ROWS, KEYS], gl.float32, accumulator_layout(KEYS, OPERAND_BITS))
+    return gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, nothing.type.layout)), _lane_sums(nothing)
 
 
 @gluon.jit
@@ -54,35 +61,47 @@ def padded_with_zeros(half: Softmax) -> Softmax:
 
 
 @gluon.jit
-def careful_step(scores: gl.tensor, before: Softmax) -> tuple:
+def raise_maximum(scores: gl.tensor, row_max: gl.tensor, lane_sums: gl.tensor) -> tuple:
+    """The new maximum, the sums relative to it, and the factor that brought them there."""
+    new_max = gl.maximum(row_max, gl.max(scores, 1))
+    correction = gl.exp2(row_max - new_max)
+    return new_max, lane_sums * per_row(correction, lane_sums), correction
+
+
+@gluon.jit
+def careful_step(scores: gl.tensor, row_max: gl.tensor, lane_sums: gl.tensor) -> tuple:
     """The new state, the factor that the output so far still needs, and whether this warp has one that is not 1."""
-    row_max = gl.maximum(before.row_max, gl.max(scores, 1))
-    weights, correction = gl.exp2(scores - row_max[:, None]), gl.exp2(before.row_max - row_max)
-    lane_sums = gl.fma(before.lane_sums, per_row(correction, before.lane_sums), _lane_sums(weights))
-    return Softmax(weights, row_max, lane_sums), correction, ptx.any_in_warp(correction != 1.0)
+    row_max, lane_sums, correction = raise_maximum(scores, row_max, lane_sums)
+    weights = gl.exp2(scores - row_max[:, None])
+    return Softmax(weights, row_max, lane_sums + _lane_sums(weights)), correction, ptx.any_in_warp(correction != 1.0)
 
 
 @gluon.jit
-def optimistic_step(products: gl.tensor, factor: gl.tensor, before: Softmax) -> tuple:
-    """Likewise, but the factor is a power of two, and is set only in a warp that needs it."""
-    weights = gl.exp2(gl.fma(products, factor, -before.row_max[:, None]))
+def optimistic_step(products: gl.tensor, factor: gl.tensor, row_max: gl.tensor, lane_sums: gl.tensor) -> tuple:
+    """The new state, and what this block added to the sums.
+
+    After `raise_maximum`, and with a factor of 1, this is a careful step too.
+    """
+    weights = gl.exp2(gl.fma(products, factor, -row_max[:, None]))
     added = _lane_sums(weights)
-    row_max, lane_sums, correction = before.row_max, before.lane_sums + added, gl.zeros_like(before.row_max)
-    moved = ptx.any_in_warp(added > _TOLERATED)
-    if moved:
-        largest = gl.convert_layout(gl.max(added, 1), row_max.type.layout, assert_trivial=True)
-        exponent = gl.minimum((largest.to(gl.int32, bitcast=True) >> 23) - 127, 126)
-        rise = gl.where(largest > _TOLERATED, exponent, 0)
-        correction = ((127 - rise) << 23).to(gl.float32, bitcast=True)
-        row_max += rise.to(gl.float32)
-        weights *= correction[:, None]
-        lane_sums *= per_row(correction, lane_sums)
-    return Softmax(weights, row_max, lane_sums), correction, moved
+    return Softmax(weights, row_max, lane_sums + added), added
 
 
 @gluon.jit
-def row_sums(state: Softmax) -> gl.tensor:
-    return gl.convert_layout(gl.sum(state.lane_sums, 1), state.row_max.type.layout, assert_trivial=True)
+def came_out_large(added: gl.tensor) -> gl.tensor:
+    """Whether this warp must `catch_up`. As a rule it need not."""
+    return ptx.any_in_warp(added > _TOLERATED)
+
+
+@gluon.jit
+def catch_up(state: Softmax, added: gl.tensor) -> tuple:
+    """The state under a higher maximum, and the power of two that the output so far needs with it."""
+    largest = gl.convert_layout(gl.max(added, 1), state.row_max.type.layout, assert_trivial=True)
+    exponent = gl.minimum((largest.to(gl.int32, bitcast=True) >> 23) - 127, 126)
+    rise = gl.where(largest > _TOLERATED, exponent, 0)
+    correction = ((127 - rise) << 23).to(gl.float32, bitcast=True)
+    weights, lane_sums = state.weights * correction[:, None], state.lane_sums * per_row(correction, added)
+    return Softmax(weights, state.row_max + rise.to(gl.float32), lane_sums), correction
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """Tile sizes of the Hopper kernels, by head dim, measured on an H100. Nothing is tuned at call time."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewise._backends.portable.memory import padded
 from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors
@@ -10,7 +10,11 @@ MAX_HEAD_DIM = 256
 
 
 class QueryTile(NamedTuple):
-    """`groups` warpgroups of 64 queries. `overlap` runs the product with V behind the next block's softmax."""
+    """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
+
+    `overlap` runs the product with V behind the next block's softmax. `baton`, which needs it, makes the warpgroups
+    take turns at the tensor cores.
+    """
 
     groups: int
     keys: int
@@ -19,21 +23,25 @@ class QueryTile(NamedTuple):
     query_slots: int = 1
     overlap: bool = False
     baton: bool = False
-    halves: bool = False
 
 
-# By the larger padded head dim. At 64 there are registers for a third warpgroup, which hides more than overlap does.
+# By the larger padded head dim, but for 96, which stands for 65 to 96, and 192, for a wider q with a V of up to 128.
+# At 64 a third warpgroup hides more than overlap does.
 FORWARD = {
-    64: QueryTile(3, 128, 4, 4, 2, False, True, True),
-    128: QueryTile(3, 64, 4, 4, 2, True),
-    192: QueryTile(3, 64, 2, 3, 1, True),
-    256: QueryTile(2, 64, 2, 2, 1, True),
+    64: QueryTile(3, 128, 4, 4, 2),
+    96: QueryTile(3, 64, 4, 4, 2, overlap=True, baton=True),
+    128: QueryTile(2, 128, 2, 2, overlap=True),
+    192: QueryTile(3, 64, 2, 3, overlap=True),
+    256: QueryTile(2, 64, 2, 2, overlap=True),
 }
+# Pages take many small loads, and a third warpgroup gives the loading warp more time for each.
+FORWARD_PAGED = {**FORWARD, 128: QueryTile(3, 64, 4, 4, 2, overlap=True)}
 FORWARD_FP8 = {
     64: QueryTile(3, 128, 4, 4, 2),
-    128: QueryTile(3, 64, 4, 4, 2, True),
-    192: QueryTile(3, 64, 3, 3, 1, True),
-    256: QueryTile(2, 64, 3, 2, 1, True),
+    96: QueryTile(3, 64, 4, 4, 2, overlap=True, baton=True),
+    128: QueryTile(3, 64, 4, 4, 2, overlap=True),
+    192: QueryTile(3, 64, 3, 3, overlap=True),
+    256: QueryTile(2, 64, 3, 2, overlap=True),
 }
 _TILE_BYTES = 224 << 10
 QUERY_SWEEP = {64: QueryTile(2, 128, 4, 4), 128: QueryTile(2, 128, 2, 2), 256: QueryTile(2, 64, 2, 1)}
@@ -72,8 +80,6 @@ class QueryConfig(Dims):
     query_slots: int
     overlap: bool
     baton: bool
-    halves: bool
-    values_lag: int
     out_through_queries: bool
     page_size: int
 
@@ -89,33 +95,43 @@ def table_width(problem: Problem) -> int:
     return padded(max(problem.qk_dim, problem.v_dim), 64)
 
 
+def _forward_row(problem: Problem) -> int:
+    if problem.qk_dim > 128 >= problem.v_dim:
+        return 192
+    return 96 if 64 < problem.v_dim <= problem.qk_dim <= 96 else table_width(problem)
+
+
 def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
     qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
     fp8 = tensors.q.dtype in FP8_DTYPES
-    tile = (FORWARD_FP8 if fp8 else FORWARD)[192 if qk_width == 256 > v_width else table_width(problem)]
+    tile = (FORWARD_FP8 if fp8 else FORWARD if problem.page_size is None else FORWARD_PAGED)[_forward_row(problem)]
     qk_bytes = qk_width * tensors.q.element_size() * (64 * tile.groups * tile.query_slots + tile.keys * tile.key_slots)
     # Where there is no room for a tile of its own, the output leaves through the queries'.
     crowded = qk_bytes + 2 * v_width * (64 * tile.groups + tile.keys * tile.value_slots) > _TILE_BYTES
     assert not crowded or (qk_width >= v_width and not fp8)
-    return QueryConfig(*_dims(problem, qk_width, v_width, fp8), *tile, 1, crowded, problem.page_size or 0)
+    return _query_config(_dims(problem, qk_width, v_width, fp8), tile, crowded, problem.page_size or 0)
 
 
 def query_sweep_config(problem: Problem) -> QueryConfig:
-    return QueryConfig(*_backward_dims(problem), *QUERY_SWEEP[table_width(problem)], 0, False, 0)
+    return _query_config(_backward_dims(problem), QUERY_SWEEP[table_width(problem)], False, 0)
 
 
 def key_sweep_config(problem: Problem) -> KeyConfig:
-    return KeyConfig(*_backward_dims(problem), *KEY_SWEEP[table_width(problem)])
+    return KeyConfig(**vars(_backward_dims(problem)), **KEY_SWEEP[table_width(problem)]._asdict())
 
 
-def _backward_dims(problem: Problem) -> tuple[Any, ...]:
+def _query_config(dims: Dims, tile: QueryTile, out_through_queries: bool, page_size: int) -> QueryConfig:
+    return QueryConfig(**vars(dims), **tile._asdict(), out_through_queries=out_through_queries, page_size=page_size)
+
+
+def _backward_dims(problem: Problem) -> Dims:
     least = min(table_width(problem), 128)
     return _dims(problem, padded(problem.qk_dim, least), padded(problem.v_dim, least))
 
 
-def _dims(problem: Problem, qk_width: int, v_width: int, fp8: bool = False) -> tuple[Any, ...]:
+def _dims(problem: Problem, qk_width: int, v_width: int, fp8: bool = False) -> Dims:
     qk, v = _pieces(problem.qk_dim, qk_width, 32 if fp8 else 16), _pieces(problem.v_dim, v_width, 16)
-    return problem.qk_dim, qk_width, *qk, problem.v_dim, v_width, *v, problem.left != UNLIMITED
+    return Dims(problem.qk_dim, qk_width, *qk, problem.v_dim, v_width, *v, problem.left != UNLIMITED)
 
 
 def _pieces(dim: int, width: int, least: int) -> tuple[int, int]:

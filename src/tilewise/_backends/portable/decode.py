@@ -61,17 +61,17 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     programs = triton.cdiv(problem.sequences, cohort) * cut.room * cut.units
     rows_per_part = min(config.rows, few * problem.group)
     may_split = cut.room > min(cohort, problem.sequences)
-    floats = programs * rows_per_part * (config.v_width + _EXTRA.value) if may_split else 0
+    floats = programs * rows_per_part * (config.v_width + _EXTRA.value)
 
     decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
-    merge = Launch(merge_kernel, problem.device, launch_pdl=overlapped)
+    merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
     q_strides, k_strides, v_strides = map(strides_of, tensors[:3])
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
     shape, make_rule = shape_of(problem), plan_rule(problem, tensors)
     make_ragged, pages = plan_ragged(problem, tensors), plan_pages(tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
-        partials = torch.empty(floats, dtype=torch.float32, device=problem.device)
+        partials = torch.empty(floats, dtype=torch.float32, device=problem.device) if may_split else stats.base
         outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
         source = KeysAndValues(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
         ragged, rule = make_ragged(tensors), make_rule(tensors)
@@ -178,7 +178,8 @@ def merge_kernel(outputs: Outputs, shape: Shape, ragged: Ragged, cut: Cut, sinks
 
 @triton.jit
 def _partial_rows(outputs: Outputs, program: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return outputs.partials + (program.to(tl.int64) * outputs.rows_per_part + row) * (WIDTH + _EXTRA)
+    starts = outputs.partials + (program.to(tl.int64) * outputs.rows_per_part + row) * (WIDTH + _EXTRA)
+    return tl.multiple_of(starts, 16)
 
 
 @triton.jit

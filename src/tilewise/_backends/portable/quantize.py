@@ -10,13 +10,16 @@ from torch import Tensor
 from tilewise._backends import Quantize
 from tilewise._backends.common import rotation
 from tilewise._backends.common.buffers import outline_of, quantized_buffers
+from tilewise._backends.common.gpu import required_gpu
 from tilewise._backends.common.launch import Launch
 from tilewise._backends.common.views import View, across, strides_of
 from tilewise._backends.portable.memory import load_rows, padded, run_of_rows, store_rows
-from tilewise._backends.portable.rowwise import Extent, row_tiles, rows_of_program
+from tilewise._backends.portable.rowwise import Extent, row_tiles, rows_of_tile
 from tilewise._problem import SCALE_BLOCK
 
 _SIGN_MULTIPLIER = tl.constexpr(rotation.SIGN_MULTIPLIER)
+# A program makes the rotation's matrix once, for all its tiles.
+_PROGRAMS_PER_PROCESSOR = 2
 _LEAST_SCALE = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
@@ -35,31 +38,42 @@ class Config:
 
 
 def plan_quantize(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) -> Quantize:
-    programs, extent, _ = row_tiles(x, SCALE_BLOCK)
+    tiles, extent, _ = row_tiles(x, SCALE_BLOCK)
+    programs = min(tiles, required_gpu(x.device).processors * _PROGRAMS_PER_PROCESSOR) if rotate else tiles
     dim, mixed = x.shape[3], rotation.rotation_width(x.shape[3]) if rotate else 0
     width = min(padded(dim), rotation.MAX_WIDTH)
     sizes = (SCALE_BLOCK, dim, width, triton.cdiv(dim, width), mixed, torch.finfo(dtype).max)
     first_pass, second_pass = Config(*sizes, True, by_block), Config(*sizes, False, True)
-    first, second = (Launch(quantize_kernel, x.device, num_warps=8 if dim > 64 else 4) for _ in range(2))
+    first, second = (Launch(quantize_kernel, x.device, num_warps=8 if dim > 64 else 4, num_stages=2) for _ in range(2))
     x_strides, quantized_strides = strides_of(x), strides_of(outline_of(x, dtype=dtype))
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         quantized, scales = quantized_buffers(x, dtype, True)
         views = View(x, *x_strides), View(quantized, *quantized_strides)
-        first(programs, *views, scales, extent, first_pass)
+        first(programs, *views, scales, tiles, extent, first_pass)
         if not by_block:
             scales = scales.amax(2)
-            second(programs, *views, scales, extent, second_pass)
+            second(programs, *views, scales, tiles, extent, second_pass)
         return quantized, scales
 
     return run
 
 
 @triton.jit
-def quantize_kernel(x: View, quantized: View, scales: tl.tensor, extent: Extent, config: tl.constexpr) -> None:
-    outer, head, first, real = rows_of_program(extent, config.rows)
+def quantize_kernel(
+    x: View, quantized: View, scales: tl.tensor, tiles: tl.tensor, extent: Extent, config: tl.constexpr
+) -> None:
+    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        _quantize_tile(index, x, quantized, scales, extent, config)
+
+
+@triton.jit
+def _quantize_tile(
+    index: tl.tensor, x: View, quantized: View, scales: tl.tensor, extent: Extent, config: tl.constexpr
+) -> None:
+    outer, head, first, real = rows_of_tile(index, extent, config.rows)
     sources = run_of_rows(x, outer, head, first, config.rows)
-    pieces = ()
+    pieces: tl.tuple = ()
     for piece in tl.static_range(config.pieces):
         starts = sources + across(x, piece * config.width)
         values = load_rows(x, starts, real, min(config.dim - piece * config.width, config.width), config.width)
@@ -69,7 +83,7 @@ def quantize_kernel(x: View, quantized: View, scales: tl.tensor, extent: Extent,
         for piece in tl.static_range(config.pieces):
             largest = tl.maximum(largest, tl.max(tl.abs(pieces[piece])))
         scale = tl.maximum(largest / config.limit, _LEAST_SCALE)
-        tl.store(scales + tl.program_id(0), scale)
+        tl.store(scales + index, scale)
     else:
         scale = tl.load(scales + outer * extent.heads + head)
     if config.writes:

@@ -30,17 +30,17 @@ class RowTile:
 
 
 def row_tiles(x: Tensor, rows: int | None = None) -> tuple[int, Extent, RowTile]:
-    """How many programs cover x, and what `rows_of_program` needs to place them."""
+    """How many tiles cover x, and what `rows_of_tile` needs to place them."""
     width = padded(x.shape[3])
     tile = RowTile(rows or min(4096 // width, 128), x.shape[3], width)
     return x.shape[0] * x.shape[1] * triton.cdiv(x.shape[2], tile.rows), Extent(*x.shape[1:3]), tile
 
 
 @triton.jit
-def rows_of_program(extent: Extent, ROWS: tl.constexpr) -> tuple:
-    """The outer index, the head and the first row of this program, and which of its rows exist."""
+def rows_of_tile(index: tl.tensor, extent: Extent, ROWS: tl.constexpr) -> tuple:
+    """The outer index, the head and the first row of a tile, and which of its rows exist."""
     tiles = tl.cdiv(extent.length, ROWS)
-    flat_head, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS
+    flat_head, first = index // tiles, index % tiles * ROWS
     return flat_head // extent.heads, flat_head % extent.heads, first, first + tl.arange(0, ROWS) < extent.length
 
 
@@ -62,7 +62,7 @@ def plan_deltas(saved: Saved) -> Callable[[Saved], Tensor]:
 
 @triton.jit
 def delta_kernel(out: View, d_out: View, deltas: tl.tensor, extent: Extent, tile: tl.constexpr) -> None:
-    outer, head, first, real = rows_of_program(extent, tile.rows)
+    outer, head, first, real = rows_of_tile(tl.program_id(0), extent, tile.rows)
     out_tile = load_rows(out, run_of_rows(out, outer, head, first, tile.rows), real, tile.dim, tile.width)
     d_out_tile = load_rows(d_out, run_of_rows(d_out, outer, head, first, tile.rows), real, tile.dim, tile.width)
     index = (outer.to(tl.int64) * extent.heads + head) * extent.length + first + tl.arange(0, tile.rows)
@@ -89,7 +89,7 @@ def plan_cast(
 def cast_kernel(
     source: View, target: View, scales: View, factor: tl.tensor, extent: Extent, tile: tl.constexpr
 ) -> None:
-    outer, head, first, real = rows_of_program(extent, tile.rows)
+    outer, head, first, real = rows_of_tile(tl.program_id(0), extent, tile.rows)
     values = load_rows(source, run_of_rows(source, outer, head, first, tile.rows), real, tile.dim, tile.width)
     values = values.to(tl.float32) * scaled_by(factor, scales, outer, head, first)
     store_rows(target, run_of_rows(target, outer, head, first, tile.rows), real, values, tile.dim)

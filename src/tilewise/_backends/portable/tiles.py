@@ -17,7 +17,10 @@ Kernel = Literal["forward", "key_sweep", "query_sweep"]
 
 
 class Tile(NamedTuple):
-    """Queries by keys. Both are powers of two from 16 to 128, so no tile straddles two FP8 scales."""
+    """Queries by keys. Both are powers of two from 16 to 128, so no tile straddles two FP8 scales.
+
+    `registers` caps a thread's registers, so that one more program fits a processor. Options that need more lift it.
+    """
 
     rows: int
     keys: int
@@ -43,13 +46,18 @@ class Config:
     fp8_pairs: bool
 
 
-# By the larger padded head dim, from 64 up. The Hopper rows were measured on an H100. The others are sized to fit
-# 99 KB of shared memory, the least of any supported GPU.
+# By the larger padded head dim, from 64 up. The Hopper tiles were timed on an H100: forward up to 256, and
+# backward up to 128. The other tables are sized to fit 99 KB of shared memory, the least of any supported GPU.
 _HOPPER: dict[Kernel, dict[int, Tile]] = {
-    "forward": {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 64, 8, 2), 512: Tile(64, 32, 8, 2)},
-    "key_sweep": {64: Tile(64, 64, 4, 3), 128: Tile(64, 128, 8, 2), 256: Tile(32, 64, 8, 2), 512: Tile(16, 32, 8, 2)},
+    "forward": {
+        64: Tile(64, 64, 4, 3, 128),
+        128: Tile(128, 64, 8, 3),
+        256: Tile(128, 64, 8, 2),
+        512: Tile(64, 32, 8, 2),
+    },
+    "key_sweep": {64: Tile(32, 64, 4, 3), 128: Tile(32, 64, 4, 3), 256: Tile(32, 64, 8, 2), 512: Tile(16, 32, 8, 2)},
     "query_sweep": {
-        64: Tile(128, 64, 8, 3),
+        64: Tile(64, 64, 4, 3, 168),
         128: Tile(128, 64, 8, 3),
         256: Tile(128, 32, 8, 2),
         512: Tile(32, 32, 8, 2),
@@ -87,16 +95,16 @@ def table_width(problem: Problem) -> int:
 
 
 def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> Tile:
-    if tuned := tuned_tile(gpu.name, kernel, dtype, width):
-        return Tile(*tuned)
     table = _FLOAT32 if dtype == torch.float32 else _HOPPER if gpu.capability == 90 else _OTHER
-    return table[kernel][width]
+    tile, tuned = table[kernel][width], tuned_tile(gpu.name, kernel, dtype, width)
+    return tile if tuned is None or tuned == tile[:4] else Tile(*tuned)
 
 
 def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Config, dict[str, Any]]:
     """A kernel's compile-time configuration, and its launch options."""
     tile = tile_for(kernel, required_gpu(problem.device), tensors.q.dtype, table_width(problem))
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+    plain = tensors.mask is None and tensors.bias is None and not problem.dropout_p and problem.softcap is None
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers if plain else None}
     return _config(problem, tensors, tile.rows, tile.keys), options
 
 

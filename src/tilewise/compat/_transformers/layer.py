@@ -61,7 +61,13 @@ def attend(
     if seen.filled is not None:
         key, value = key[:, :, : seen.filled], value[:, :, : seen.filled]
         bias = None if bias is None else bias[..., : seen.filled]
-    options = {"causal": seen.causal, "window": seen.window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options: dict[str, Any] = {
+        "causal": seen.causal,
+        "window": seen.window,
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": s_aux,
+    }
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None or seen.offsets is not None:
         offsets = _packed_offsets(seen, cu_seq_lens_q, cu_seq_lens_k, query.device)

@@ -1,0 +1,47 @@
+"""The Hopper kernels compile on the installed Triton, into code that is fast and safe."""
+
+import pytest
+
+from tests.compile import hazards
+from tests.compile.variants import HOPPER, compile_elsewhere
+
+# At head dim 64 the key sweep's four accumulators leave 48 registers, and it reloads a few addresses in each step.
+_SPILLS_ALLOWED = {("64", "key_sweep_kernel"): 12}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    found = compile_elsewhere("hopper", HOPPER, 90)
+    return {(call, kernel["name"]): kernel for call in found for kernel in found[call] if "spills" in kernel}
+
+
+def test_every_kernel_is_reached_and_has_a_hot_loop(compiled):
+    assert {name for _, name in compiled} == {"forward_kernel", "key_sweep_kernel", "query_sweep_kernel"}
+    assert all(len(kernel["spills"]) >= 2 for kernel in compiled.values())
+
+
+def test_hot_loops_do_not_spill(compiled):
+    spills = {key: max(kernel["spills"]) for key, kernel in compiled.items()}
+    assert {key: count for key, count in spills.items() if count > _SPILLS_ALLOWED.get(key, 0)} == {}
+
+
+def test_no_wgmma_is_serialised(compiled):
+    assert [key for key, kernel in compiled.items() if any(kernel["serialised"])] == []
+
+
+def test_no_operand_is_overwritten_in_flight(compiled):
+    assert {key: kernel["clobbered"] for key, kernel in compiled.items() if kernel["clobbered"]} == {}
+
+
+def test_a_barrier_precedes_each_release(compiled):
+    assert [key for key, kernel in compiled.items() if kernel["unguarded"]] == []
+
+
+def test_the_checks_find_what_they_look_for():
+    first, last = "HGMMA.64x64x16.F32 R24, R88, gdesc[UR4], R24", "HGMMA.64x64x16.F32 R24, R92, gdesc[UR8], R24, gsb0"
+    write, wait = "F2FP.F16.F32.PACK_AB R90, R3, R2", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+    assert hazards.clobbered([first, last, write, wait]) == [write]
+    assert hazards.clobbered([first, last, wait, write]) == []
+    assert hazards.is_serialised([last, wait, last, wait]) and not hazards.is_serialised([first, last, wait])
+    assert hazards.unguarded_arrivals("bar.sync 2, 128;\nwgmma.wait_group 0;\nmbarrier.arrive.shared::cta.b64") == 1
+    assert hazards.unguarded_arrivals("wgmma.wait_group 0;\nbar.sync 2, 128;\nmbarrier.arrive.shared::cta.b64") == 0

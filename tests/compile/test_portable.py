@@ -1,0 +1,49 @@
+"""The portable kernels compile for each generation of GPU, within its shared memory."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.compile.variants import PORTABLE, compile_elsewhere
+from tilewise._backends.common.versions import ptxas_may_miscompile
+
+_SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+# sm_89 has the least shared memory, and sm_90 has tiles of its own, so those two compile every call.
+_CALLS = {
+    80: ["128", "decode"],
+    89: list(PORTABLE),
+    90: list(PORTABLE),
+    100: ["128", "256", "decode", "fp8"],
+}
+
+
+@pytest.mark.parametrize("capability", _SHARED_MEMORY)
+def test_kernels_fit(capability):
+    kernels = [
+        kernel for call in compile_elsewhere("portable", _CALLS[capability], capability).values() for kernel in call
+    ]
+    names = {kernel["name"].removesuffix("_kernel") for kernel in kernels}
+    assert names >= {"forward", "key_sweep", "query_sweep", "delta", "decode", "merge", "append"}
+    assert max(kernel["shared"] for kernel in kernels) <= _SHARED_MEMORY[capability]
+
+
+def test_descriptors_of_two_swizzles_from_one_address_are_noticed():
+    wide, narrow = "add.s64 %rd2, %rd1, 4611686293305294850;", "add.s64 %rd3, %rd1, -9223371899415822272;"
+    assert ptxas_may_miscompile(f"{wide}\n{narrow}\nwgmma")
+    assert not ptxas_may_miscompile(f"{wide}\n{narrow.replace('%rd1', '%rd9')}\nwgmma")
+
+
+def test_a_kernels_cache_key_does_not_depend_on_what_was_compiled_before():
+    program = """
+import os, sys
+os.environ["TRITON_INTERPRET"] = "0"
+sys.path[:0] = sys.argv[2:]
+from tests.compile.variants import dense, cached
+from tilewise._inspect.offline import kernels_behind
+if sys.argv[1] == "after":
+    kernels_behind(lambda: cached(1, 128, backend="triton"), 80)
+print(kernels_behind(lambda: dense(128, backend="triton"), 80)[0].hash)
+"""
+    alone, after = (subprocess.check_output([sys.executable, "-c", program, x, *sys.path]) for x in ("alone", "after"))
+    assert alone == after
