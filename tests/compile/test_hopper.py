@@ -5,8 +5,9 @@ import pytest
 from tests.compile import hazards
 from tests.compile.variants import HOPPER, compile_elsewhere
 
-# At head dim 64 the key sweep's four accumulators leave 48 registers, and it reloads a few addresses in each step.
-_SPILLS_ALLOWED = {("64", "key_sweep_kernel"): 12}
+# The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
+# each step, and with every option on at once, some of its scores.
+_SPILLS_ALLOWED = {("64", "key_sweep_kernel"): 16, ("128", "key_sweep_kernel"): 4, ("options", "key_sweep_kernel"): 64}
 
 
 @pytest.fixture(scope="module")

@@ -40,6 +40,7 @@ gl = SimpleNamespace(
     abs=_on_values(np.abs),
     allocate_shared_memory=Shared.allocate,
     arange=lambda start, stop, layout=None: Value(np.arange(start, stop, dtype=np.int32)),
+    broadcast=lambda a, b: map(Value, np.broadcast_arrays(raw(a), raw(b))),
     cast=lambda x, dtype: Value(x).to(dtype),
     convert_layout=lambda x, layout, assert_trivial=False: x,
     exp2=_on_values(np.exp2),

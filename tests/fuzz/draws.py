@@ -15,7 +15,7 @@ class Draws:
         # Either many short sequences or a few long ones, since float64 attention stores all its scores.
         many = self.chance(0.5)
         on_gpu = backend.device.type == "cuda"
-        self.longest = (300 if many else 1100) if on_gpu else (40 if many else 150) if backend.simulated else 280
+        self.longest = (300 if many else 1400) if on_gpu else (40 if many else 150) if backend.simulated else 280
         self.sequences = random.randint(1, (7 if many else 2) if on_gpu else 1 + many + (not backend.simulated))
         self.kv_heads = random.randint(1, (5 if many else 2) if on_gpu else 1 + (not backend.simulated))
         self.heads = self.kv_heads * random.choice([1, 1, 2, 3, 4] if not backend.simulated else [1, 1, 2, 3])

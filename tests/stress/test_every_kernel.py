@@ -24,8 +24,8 @@ HOST = Backend("torch", CPU)
 SIZES = {"heads": 2, "kv_heads": 1, "dtype": torch.float16}
 
 
-def _dense(dim=64, **options):
-    q, k, v = HOST.qkv(131, 203, dim=dim, **SIZES)
+def _dense(dim=64, keys=203, **options):
+    q, k, v = HOST.qkv(131, keys, dim=dim, **SIZES)
     return "attention", (q, k, v, q), {"causal": True} | options
 
 
@@ -65,6 +65,7 @@ QUANTIZE = "portable.quantize.quantize"
 # Each step, the features that it needs, and kernels that it must launch.
 STEPS = {
     "dense": (_dense, [], [FORWARD, DELTA, KEYS]),
+    "dense long": (functools.partial(_dense, keys=1031), [], [FORWARD, KEYS]),
     "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
     "mask and bias": (_with_pair_options, ["mask", "bias"], [FORWARD, "portable.backward.bias"]),

@@ -60,6 +60,11 @@ class Launch:
         else:
             self._run(programs, torch._C._cuda_getCurrentRawStream(self.device), *arguments)
 
+    def compile_for(self, *arguments: Any) -> None:
+        """Compiles the variant that these other arguments call for, and launches nothing."""
+        if not INTERPRETED:
+            compile_kernel(self.kernel, arguments, self.options, self.gpu, self.device)
+
     def _first_call(self, programs: int, arguments: tuple[Any, ...]) -> None:
         if INTERPRETED:
             self.kernel[(programs,)](*arguments)
@@ -85,19 +90,26 @@ def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, A
     return compiled_kernels[key]
 
 
-def _compile_to_fit(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:
-    """How much shared memory a pipeline takes depends on the Triton release, so its depth gives way if need be."""
-    build = functools.partial(triton.compile, source, target=GPUTarget("cuda", gpu.capability, 32))
-    for stages in range(options.get("num_stages", 1), 0, -1):
-        try:
-            compiled = build(options={**options, "num_stages": stages})
+def _compile(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:
+    build = functools.partial(triton.compile, source, target=GPUTarget("cuda", gpu.capability, 32), options=options)
+    try:
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.store_binary_only = False
+            compiled = build()
             if ptxas_may_miscompile(compiled.asm["ptx"]):
                 with without_wgmma():
-                    compiled = build(options={**options, "num_stages": stages})
-        except Exception as error:
-            raise BuildError(f"{source.name} does not compile on Triton {triton.__version__}") from error
-        if ptxas_may_miscompile(compiled.asm["ptx"]):
-            raise BuildError(f"{source.name} has wgmma descriptors that ptxas may miscompile")
+                    compiled = build()
+    except Exception as error:
+        raise BuildError(f"{source.name} does not compile on Triton {triton.__version__}") from error
+    if ptxas_may_miscompile(compiled.asm["ptx"]):
+        raise BuildError(f"{source.name} has wgmma descriptors that ptxas may miscompile")
+    return compiled
+
+
+def _compile_to_fit(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:
+    """How much shared memory a pipeline takes depends on the Triton release, so its depth gives way if need be."""
+    for stages in range(options.get("num_stages", 1), 0, -1):
+        compiled = _compile(source, {**options, "num_stages": stages}, gpu)
         if compiled.metadata.shared <= gpu.shared_memory:
             return compiled
     raise BuildError(

@@ -6,7 +6,7 @@ from tilewise._backends.common.views import is_aligned
 from tilewise._backends.hopper.descriptors import Geometry
 from tilewise._backends.hopper.gradients import plan_backward
 from tilewise._backends.hopper.prefill import plan_prefill
-from tilewise._backends.hopper.tiles import MAX_HEAD_DIM, forward_config
+from tilewise._backends.hopper.tiles import MAX_HEAD_DIM, forward_configs
 from tilewise._backends.portable.backend import plan_append, plan_quantize, takes_fp8
 from tilewise._backends.portable.routes import decodes_all, plan_route
 from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
@@ -50,7 +50,7 @@ def refusal(problem: Problem, tensors: Tensors, insisted: bool) -> str | None:
 
 
 def summary(problem: Problem, tensors: Tensors) -> str:
-    config = forward_config(problem, tensors)
+    config = forward_configs(problem, tensors)[0]
     return f"warp-specialised Gluon kernel, {64 * config.groups} queries by {config.keys} keys"
 
 

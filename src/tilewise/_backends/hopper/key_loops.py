@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from tilewise._backends.common.blocks import Blocks, block_of, clamp
 from tilewise._backends.common.rule import Rule, scaled_by
 from tilewise._backends.hopper import ptx, softmax
-from tilewise._backends.hopper.pipeline import ROWS, acquire, await_full, release
+from tilewise._backends.hopper.pipeline import ROWS, acquire, await_full, held, release
 from tilewise._backends.hopper.products import finish_output, scaled_output, start_output, start_scores
 from tilewise._backends.hopper.query_tiles import Feeds, pass_baton, take_baton
 from tilewise._backends.hopper.scoring import Rows, capped, edge_scores
@@ -171,7 +171,8 @@ def _step(
     weights = ptx.as_operand(before.weights, out[0], values.slots.dtype)
     key_tile = acquire(keys, turn)
     take_baton(GROUP, config)
-    pending_products = start_scores(walk.q, key_tile, config.qk_first, config.qk_rest)
+    queries = held(feeds.q.ring, walk.q_turn, block) if config.qk_width > 128 else walk.q
+    pending_products = start_scores(queries, key_tile, config.qk_first, config.qk_rest)
     pending_out = start_output(weights, acquire(values, turn - 1), out)
     pass_baton(GROUP, config)
     products = warpgroup_mma_wait(len(out), deps=[pending_products])

@@ -203,7 +203,7 @@ def _weights(
     if rule.slopes is not None or careful:
         scores = edge_scores(products * factor, rule, rows, step.block * config.rows, True, config.windowed)
         scores += stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]
-        weights = gl.exp2(ptx.pin(scores) - stream.stat_slots.index(first_stat + 1).load(BY_COLUMN)[None, :])
+        weights = gl.exp2(ptx.pin(scores) + stream.stat_slots.index(first_stat + 1).load(BY_COLUMN)[None, :])
     else:
         weights = gl.exp2(gl.fma(products, factor, stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]))
     return weights, cap_slope
@@ -230,7 +230,9 @@ def _step(
     d_out = as_matrix(stream.d_out_slots.index(slot))
     pending_products = start_scores(_mine(shared.k, step, HALF, config), queries, config.qk_first, config.qk_rest)
     if MAKES_DK:
-        pending_d_weights = start_scores(_mine(shared.v, step, HALF, config), d_out, config.v_first, config.v_rest)
+        # Starting from minus delta saves a subtraction for each score, and the registers that would hold delta.
+        values, minus_delta = _mine(shared.v, step, HALF, config), stream.stat_slots.index(slot * 3 + 2)
+        pending_d_weights = start_scores(values, d_out, config.v_first, config.v_rest, minus_delta)
     careful = ptx.uniform(read_cell(stream.careful, slot, 4)) != 0
     first_key = tile.rank * config.keys + HALF * ROWS % config.keys
     rows = Rows(Tile(tile.sequence, step.head, tile.rank, tile.span), course.band, first_key)
@@ -238,9 +240,8 @@ def _step(
     weights, cap_slope = _weights(products, careful, rows, step, stream, rule, config)
 
     if MAKES_DK:
-        delta = stream.stat_slots.index(slot * 3 + 2).load(gl.SliceLayout(0, weights.type.layout))
         d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
-        d_products = ptx.as_operand(weights * cap_slope * (d_weights - delta[None, :]), dk, queries.dtype)
+        d_products = ptx.as_operand(weights * cap_slope * d_weights, dk, queries.dtype)
     if MAKES_DV:
         weights = ptx.as_operand(weights, dv, queries.dtype)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)

@@ -19,7 +19,7 @@ from tilewise._backends.hopper.scoring import any_huge
 
 
 class Stream(NamedTuple):
-    """A slot holds a block of q (in the ring), of dO, of its three row statistics, and whether it needs care."""
+    """A slot holds a block of q (in the ring), of dO, of its row statistics negated, and whether it needs care."""
 
     q: Port
     d_out: Port
@@ -105,9 +105,9 @@ def _fill_stream(
 
     slot = slot_of(stream.ring, turn)
     await_empty(stream.ring, turn)
-    # The log-sum-exp is negated here, once, for the workers' fused multiply-add.
+    # The workers add them, so they are negated here, once.
     for index in gl.static_range(3):
-        stream.stat_slots.index(slot * 3 + index).store(-row_stats[0] if index == 0 else row_stats[index])
+        stream.stat_slots.index(slot * 3 + index).store(-row_stats[index])
     write_cell(stream.careful, slot, careful.to(gl.int32))
     sync_partition()
     full = stream.ring.full.index(slot)

@@ -43,6 +43,8 @@ FORWARD_FP8 = {
     192: QueryTile(3, 64, 3, 3, overlap=True),
     256: QueryTile(2, 64, 3, 2, overlap=True),
 }
+# Up to head dim 64, short sequences are bound by fetching instructions, and half the block is half the code.
+FORWARD_FEW_KEYS, _FEW_KEYS = QueryTile(3, 64, 6, 6, 2), 1024
 _TILE_BYTES = 224 << 10
 QUERY_SWEEP = {64: QueryTile(2, 128, 4, 4), 128: QueryTile(2, 128, 2, 2), 256: QueryTile(2, 64, 2, 1)}
 
@@ -101,10 +103,18 @@ def _forward_row(problem: Problem) -> int:
     return 96 if 64 < problem.v_dim <= problem.qk_dim <= 96 else table_width(problem)
 
 
-def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
+def forward_configs(problem: Problem, tensors: Tensors) -> list[QueryConfig]:
+    """This call's, and then any other that a call of another length would get."""
+    table = FORWARD_FP8 if tensors.q.dtype in FP8_DTYPES else FORWARD if problem.page_size is None else FORWARD_PAGED
+    tiles = [table[_forward_row(problem)]]
+    if table_width(problem) == 64 and not problem.ragged:
+        tiles.insert(0 if problem.k_length <= _FEW_KEYS else 1, FORWARD_FEW_KEYS)
+    return [_forward_config(problem, tensors, tile) for tile in tiles]
+
+
+def _forward_config(problem: Problem, tensors: Tensors, tile: QueryTile) -> QueryConfig:
     qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
     fp8 = tensors.q.dtype in FP8_DTYPES
-    tile = (FORWARD_FP8 if fp8 else FORWARD if problem.page_size is None else FORWARD_PAGED)[_forward_row(problem)]
     qk_bytes = qk_width * tensors.q.element_size() * (64 * tile.groups * tile.query_slots + tile.keys * tile.key_slots)
     # Where there is no room for a tile of its own, the output leaves through the queries'.
     crowded = qk_bytes + 2 * v_width * (64 * tile.groups + tile.keys * tile.value_slots) > _TILE_BYTES
