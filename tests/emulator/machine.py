@@ -83,8 +83,7 @@ class TensorMap:
     layout = "swizzled"
 
     def __init__(self, descriptor):
-        geometry, self.pointer = descriptor.geometry, Pointer.to_tensor(descriptor.tensor)
-        self.pointer += geometry.shift // self.pointer.elements.itemsize
+        geometry, self.pointer = descriptor.geometry, Pointer.to_tensor(descriptor.base)
         self.shape, self.strides, self.block_shape = geometry.shape, geometry.strides, geometry.block_shape
         self.dtype = self.pointer.dtype.element_ty
         self.block_type = SimpleNamespace(nbytes=int(np.prod(self.block_shape)) * self.pointer.elements.itemsize)

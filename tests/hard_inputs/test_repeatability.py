@@ -46,7 +46,8 @@ def _assert_one_mask_in_both_passes(found):
 @pytest.mark.gpu
 def test_dropout_under_a_cuda_graph(backend):
     """https://github.com/Dao-AILab/flash-attention/pull/166"""
-    graph, found = captured(_mask_revealing_step(backend))
+    step = _mask_revealing_step(backend)
+    graph, found = captured(step)
     outputs = []
     for _ in range(2):
         graph.replay()

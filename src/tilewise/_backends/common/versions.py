@@ -57,7 +57,7 @@ def launcher_of(compiled: Any) -> Callable[..., None]:
         expanded: list[Any] = []
         for index, meta in enumerate(descriptors):
             descriptor = arguments[index]
-            key = (descriptor.geometry, descriptor.tensor.data_ptr())
+            key = (descriptor.geometry, descriptor.base.data_ptr())
             if (found := encoded.get(key)) is None:
                 if len(encoded) >= _MAX_ENCODED:
                     encoded.clear()

@@ -2,8 +2,7 @@
 
 from tilewise._backends import Forward
 from tilewise._backends.common.gpu import INTERPRETED, gpu_of
-from tilewise._backends.common.views import is_aligned
-from tilewise._backends.hopper.descriptors import Geometry
+from tilewise._backends.hopper.descriptors import is_addressable
 from tilewise._backends.hopper.gradients import plan_backward
 from tilewise._backends.hopper.prefill import plan_prefill
 from tilewise._backends.hopper.tiles import MAX_HEAD_DIM, forward_configs
@@ -38,7 +37,7 @@ def refusal(problem: Problem, tensors: Tensors, insisted: bool) -> str | None:
     if problem.page_size is not None and (problem.page_size % _PAGE_MULTIPLE or tensors.left_padding is not None):
         return f"it takes pages of a multiple of {_PAGE_MULTIPLE} tokens, without left_padding"
     for name, tensor in zip("qkv", tensors[:3], strict=True):
-        if tensor.numel() and not (is_aligned(tensor) and Geometry(tensor, 64, 64, problem.ragged).fits):
+        if tensor.numel() and not is_addressable(tensor, problem.ragged):
             return f"TMA cannot address {name}: it needs a last stride of 1, and the base and other strides on 16 bytes"
     if tensors.q.dtype in FP8_DTYPES and problem.v_dim % 8:
         return f"v has head dim {problem.v_dim}, and with FP8 it takes multiples of 8"

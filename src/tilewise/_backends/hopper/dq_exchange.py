@@ -68,7 +68,7 @@ def stage(exchange: Exchange, dq: gl.tensor, HALF: gl.constexpr) -> None:
 @gluon.jit
 def add_staged(exchange: Exchange, span: Span, head: gl.tensor, block: gl.tensor, HALF: gl.constexpr) -> None:
     QUERIES: gl.constexpr = exchange.ring.slots.shape[2]
-    outer, row = origin(exchange.port, span.q_row, span.q_start, span.q_length)
+    first, second, row = origin(exchange.port, span.q_row, head, span.q_start, span.q_length)
     row += block * QUERIES + HALF * HALF_SIDE % QUERIES
     COLUMN: gl.constexpr = 0 if QUERIES > HALF_SIDE else HALF * HALF_SIDE
-    tma_add(exchange.port.descriptor, [outer, head, row, COLUMN], exchange.staging.index(HALF))
+    tma_add(exchange.port.descriptor, [first, second, row, COLUMN], exchange.staging.index(HALF))

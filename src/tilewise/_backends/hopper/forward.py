@@ -191,8 +191,8 @@ def _store_output(
         for index in gl.static_range(len(out)):
             piece_of(as_matrix(staged), index * config.v_first, out[index].shape[1]).store(out[index].to(staged.dtype))
         fence_async_shared()
-        outer, row = origin(results.port, span.q_row, span.q_start, span.q_length)
-        tma_store(results.port.descriptor, [outer, head, row + rows.first, 0], staged)
+        first, second, row = origin(results.port, span.q_row, head, span.q_start, span.q_length)
+        tma_store(results.port.descriptor, [first, second, row + rows.first, 0], staged)
     elif rows.first >= 0:
         ptx.finish_tma_stores()
         sync_partition()

@@ -94,6 +94,8 @@ def _plan_key_sweep(
     gradients = KeyGradients(problem, tensors, config.keys)
     geometries = _geometries(problem, _inputs(tensors, saved), config.rows, config.keys, config)
     dq = None if sum_outline is None else Geometry(sum_outline, HALF_SIDE.value, HALF_SIDE.value, problem.packed)
+    if not all(geometry is None or geometry.fits for geometry in (*geometries, dq)):
+        raise ValueError("the gradients are too large for TMA to address; pass backend='triton'")
     slides = (*(geometry.slide for geometry in geometries), dq and dq.slide)
     head_bytes = 2 * (problem.qk_dim + problem.v_dim) + (0 if dq is None else 4 * problem.qk_dim)
     token_bytes = head_bytes * problem.heads // gradients.shares

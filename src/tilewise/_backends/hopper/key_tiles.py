@@ -9,11 +9,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from tilewise._backends.common.blocks import Band, Blocks, band_of_queries, visible_blocks
 from tilewise._backends.common.schedule import Tile, ticket_count, tile_of
 from tilewise._backends.common.statistics import Stats, load_stats, row_index
-from tilewise._backends.common.versions import sync_partition, tma_load
+from tilewise._backends.common.versions import sync_partition
 from tilewise._backends.hopper import mailbox
 from tilewise._backends.hopper.descriptors import Port, origin
 from tilewise._backends.hopper.mailbox import Work
-from tilewise._backends.hopper.pipeline import Ring, await_empty, fill, slot_of, write_cell
+from tilewise._backends.hopper.pipeline import Ring, await_empty, fill, load_tile, slot_of, write_cell
 from tilewise._backends.hopper.query_tiles import Feed
 from tilewise._backends.hopper.scoring import any_huge
 
@@ -79,8 +79,8 @@ def load_key_tiles(
 
 @gluon.jit
 def _fill_held(feed: Feed, turn: gl.tensor, tile: Tile, kv_head: gl.tensor, config: gl.constexpr) -> None:
-    outer, row = origin(feed.port, tile.span.kv_row, tile.span.k_start, tile.span.k_length)
-    fill(feed.ring, turn, feed.port.descriptor, outer, kv_head, row + tile.rank * config.keys)
+    corner = origin(feed.port, tile.span.kv_row, kv_head, tile.span.k_start, tile.span.k_length)
+    fill(feed.ring, turn, feed.port.descriptor, corner, tile.rank * config.keys)
 
 
 @gluon.jit
@@ -112,7 +112,7 @@ def _fill_stream(
     sync_partition()
     full = stream.ring.full.index(slot)
     mbarrier.expect(full, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)
-    outer, row = origin(stream.q, span.q_row, span.q_start, span.q_length)
-    tma_load(stream.q.descriptor, [outer, head, row + first, 0], full, stream.ring.slots.index(slot))
-    outer, row = origin(stream.d_out, span.q_row, span.q_start, span.q_length)
-    tma_load(stream.d_out.descriptor, [outer, head, row + first, 0], full, stream.d_out_slots.index(slot))
+    corner = origin(stream.q, span.q_row, head, span.q_start, span.q_length)
+    load_tile(stream.q.descriptor, corner, first, full, stream.ring.slots.index(slot))
+    corner = origin(stream.d_out, span.q_row, head, span.q_start, span.q_length)
+    load_tile(stream.d_out.descriptor, corner, first, full, stream.d_out_slots.index(slot))

@@ -101,13 +101,24 @@ def held(ring: Ring, turn: gl.tensor, block: gl.tensor) -> gl.shared_memory_desc
 
 
 @gluon.jit
-def fill(
-    ring: Ring, turn: gl.tensor, descriptor: gl.base_value, outer: gl.tensor, head: gl.tensor, row: gl.tensor
+def load_tile(
+    descriptor: gl.base_value,
+    corner: gl.tuple,
+    row: gl.tensor,
+    full: gl.shared_memory_descriptor,
+    target: gl.shared_memory_descriptor,
+    COLUMN: gl.constexpr = 0,
 ) -> None:
+    """`row` counts from the `corner` that `descriptors.origin` gave."""
+    tma_load(descriptor, [corner[0], corner[1], corner[2] + row, COLUMN], full, target)
+
+
+@gluon.jit
+def fill(ring: Ring, turn: gl.tensor, descriptor: gl.base_value, corner: gl.tuple, row: gl.tensor) -> None:
     slot = slot_of(ring, turn)
     await_empty(ring, turn)
     mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes)
-    tma_load(descriptor, [outer, head, row, 0], ring.full.index(slot), ring.slots.index(slot))
+    load_tile(descriptor, corner, row, ring.full.index(slot), ring.slots.index(slot))
 
 
 @gluon.jit

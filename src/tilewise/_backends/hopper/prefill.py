@@ -14,8 +14,8 @@ from tilewise._backends.common.rule import plan_rule
 from tilewise._backends.common.schedule import Schedule, Tiling, plan_schedule
 from tilewise._backends.common.sequences import plan_pages
 from tilewise._backends.common.statistics import Fill, Stats
-from tilewise._backends.common.views import View, is_aligned, strides_of
-from tilewise._backends.hopper.descriptors import Geometry
+from tilewise._backends.common.views import View, strides_of
+from tilewise._backends.hopper.descriptors import Geometry, is_addressable
 from tilewise._backends.hopper.forward import forward_kernel
 from tilewise._backends.hopper.mailbox import ticket_counter
 from tilewise._backends.hopper.tiles import QueryConfig, forward_configs
@@ -60,7 +60,7 @@ def _plan_arguments(
     outline = outline_of(tensors.q, problem.v_dim, problem.out_dtype)
     q = Geometry(tensors.q, 64, config.qk_width, problem.packed)
     k, v = streamed(tensors.k, config.qk_width), streamed(tensors.v, config.v_width)
-    o = Geometry(outline, 64, config.v_width, problem.packed) if is_aligned(outline) else None
+    o = Geometry(outline, 64, config.v_width, problem.packed) if is_addressable(outline, problem.packed) else None
     slides, out_strides = (q.slide, k.slide, v.slide, o and o.slide), strides_of(outline)
     shape, rule, pages, device = shape_of(problem), plan_rule(problem, tensors), plan_pages(tensors), problem.device
 

@@ -13,11 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from tilewise._backends.common.blocks import Blocks, band_of_keys, block_of, clamp, narrowed, visible_blocks
 from tilewise._backends.common.schedule import Tile, ticket_count, tile_of
 from tilewise._backends.common.sequences import Span, page_entry
-from tilewise._backends.common.versions import given, reinterpret, tma_load
+from tilewise._backends.common.versions import given, reinterpret
 from tilewise._backends.hopper import mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port, origin
 from tilewise._backends.hopper.mailbox import Work
-from tilewise._backends.hopper.pipeline import ROWS, Ring, await_empty, await_full, fill, release, slot_of
+from tilewise._backends.hopper.pipeline import ROWS, Ring, await_empty, await_full, fill, load_tile, release, slot_of
 from tilewise._backends.hopper.scoring import Rows
 
 
@@ -145,8 +145,8 @@ def _load_tile(
 
 @gluon.jit
 def _fill_queries(feed: Feed, turn: gl.tensor, tile: Tile, first: gl.tensor) -> None:
-    outer, row = origin(feed.port, tile.span.q_row, tile.span.q_start, tile.span.q_length)
-    fill(feed.ring, turn, feed.port.descriptor, outer, tile.head, row + first)
+    corner = origin(feed.port, tile.span.q_row, tile.head, tile.span.q_start, tile.span.q_length)
+    fill(feed.ring, turn, feed.port.descriptor, corner, first)
 
 
 @gluon.jit
@@ -155,8 +155,8 @@ def _fill_keys(
 ) -> None:
     span, kv_head = tile.span, tile.head // work.shape.group
     if feeds.pages is None:
-        outer, row = origin(feed.port, span.kv_row, span.k_start, span.k_length)
-        fill(feed.ring, turn, feed.port.descriptor, outer, kv_head, row + block * config.keys)
+        corner = origin(feed.port, span.kv_row, kv_head, span.k_start, span.k_length)
+        fill(feed.ring, turn, feed.port.descriptor, corner, block * config.keys)
     else:
         _fill_from_pages(feed, turn, feeds, span, kv_head, block * config.keys, config)
 
@@ -188,7 +188,9 @@ def _fill_from_pages(
     mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes * STRIPS * PIECES)
     for piece in gl.static_range(PIECES):
         key, page = first_key + piece * HEIGHT, clamp(entries[piece], 0, feeds.pages.total - 1)
-        outer, row = origin(feed.port, page, key % config.page_size, clamp(span.k_length - key, 0, HEIGHT))
+        used = clamp(span.k_length - key, 0, HEIGHT)
+        # An empty piece is the one after its page's first row, so that even its nearest row lies in the cache.
+        corner = origin(feed.port, page, kv_head, gl.where(used > 0, key % config.page_size, 1), used)
         for strip in gl.static_range(STRIPS):
             target = pieces.index((slot * STRIPS + strip) * PIECES + piece)
-            tma_load(descriptor, [outer, kv_head, row, strip * STRIP], ring.full.index(slot), target)
+            load_tile(descriptor, corner, 0, ring.full.index(slot), target, strip * STRIP)
