@@ -153,6 +153,16 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
     assert 10 * errors[0] < errors[1] < 1e-2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 20])
+def test_float32_roundings_do_not_pile_up_over_a_long_row(queries):
+    """Even weights on values near 2. Added one by one, 1024 of them end up about 3e-6 off."""
+    backend = Backend("triton", CUDA)
+    q, k, v = backend.qkv(queries, 1024, dtype=torch.float32)
+    q, v = q / 8, v + 2
+    assert largest_error(backend.attention(q, k, v), reference_attention(q, k, v)[0]) < 1.6e-6
+
+
 def test_float64_gradients_agree_with_finite_differences():
     backend = Backend("torch", CPU)
     q, k, v = backend.qkv(3, 5, kv_heads=1, dim=3, dtype=torch.float64)

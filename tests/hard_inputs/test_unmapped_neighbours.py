@@ -1,4 +1,4 @@
-"""Tensors with unmapped memory on one side. TMA touches a descriptor's base even for rows that it clips."""
+"""Tensors with unmapped memory on one side. TMA can fault on a box that it clips entirely."""
 
 from types import SimpleNamespace
 

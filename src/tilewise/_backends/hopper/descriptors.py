@@ -5,7 +5,8 @@ belong to another. A ragged descriptor therefore claims 2^30 rows, and its secon
 sequence ends exactly at the last of them. The first coordinate takes those 2^30 rows off the address again, by
 overflowing 64 bits. The idea comes from Triton's `ragged_tma`.
 
-Starting the descriptor before the tensor would be simpler, but the base must be mapped memory, or clipping can fault.
+Starting the descriptor before the tensor would be simpler, but where that memory is not mapped, a box that is clipped
+entirely faults.
 """
 
 import functools

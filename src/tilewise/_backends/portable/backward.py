@@ -16,7 +16,7 @@ from tilewise._backends.common.statistics import Stats, load_stats, row_index
 from tilewise._backends.common.views import View, across, address
 from tilewise._backends.portable.memory import load_keys, load_rows, run_of_rows, store_rows
 from tilewise._backends.portable.scoring import Queries, hides_all, is_kept, scores_of, without_masked_ends
-from tilewise._backends.portable.softmax import block_at, step_count
+from tilewise._backends.portable.softmax import block_at, plus_product, step_count
 
 
 class Inputs(NamedTuple):
@@ -128,8 +128,8 @@ def key_sweep_kernel(
                     query_side, key_side, queries, keys[:, None], rule, shape, EDGE, True, config
                 )
                 q_tile, d_out_tile = query_side[0], query_side[1]
-                dv_tile = tl.dot(weights.to(q_tile.dtype), d_out_tile, dv_tile, input_precision=config.precision)
-                dk_tile = tl.dot(d_products.to(q_tile.dtype), q_tile, dk_tile, input_precision=config.precision)
+                dv_tile = plus_product(dv_tile, weights.to(q_tile.dtype), d_out_tile, config)
+                dk_tile = plus_product(dk_tile, d_products.to(q_tile.dtype), q_tile, config)
     real, first = keys < span.k_length, span.k_start + first_key
     store_rows(dk, run_of_rows(dk, span.kv_row, share, first, config.keys), real, dk_tile * rule.scale, config.qk_dim)
     store_rows(dv, run_of_rows(dv, span.kv_row, share, first, config.keys), real, dv_tile, config.v_dim)
@@ -158,7 +158,7 @@ def query_sweep_kernel(
             keys = first_key + tl.arange(0, config.keys)[None, :]
             key_side = _load_keys(inputs, span, head // shape.group, first_key, EDGE, config)
             _, _, d_products = _tile_gradients(query_side, key_side, queries, keys, rule, shape, EDGE, False, config)
-            dq_tile = tl.dot(d_products.to(key_side[0].dtype), key_side[0], dq_tile, input_precision=config.precision)
+            dq_tile = plus_product(dq_tile, d_products.to(key_side[0].dtype), key_side[0], config)
     dq_rows = run_of_rows(dq, span.q_row, head, span.q_start + first_row, config.rows)
     store_rows(dq, dq_rows, rows < span.q_length, dq_tile * rule.scale, config.qk_dim)
 

@@ -46,6 +46,17 @@ def block_at(blocks: Blocks, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def plus_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Exact float32 adds its terms one by one, so each block is summed apart, or a long row's roundings pile up."""
+    if config.precision == "ieee":
+        # Triton would fold a plain addition back into the product.
+        total = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
+    else:
+        total = tl.dot(a, b, total, input_precision=config.precision)
+    return total
+
+
+@triton.jit
 def attend(
     q_tile: tl.tensor,
     queries: Queries,
@@ -89,8 +100,7 @@ def attend(
                 v_tile = load_keys(
                     source.v, pages, span, kv_head, first_key, EDGE, config.v_dim, config.v_width, config
                 )
-            out *= correction[:, None]
-            out = tl.dot(weights.to(WEIGHTS), v_tile.to(WEIGHTS), out, input_precision=config.precision)
+            out = plus_product(out * correction[:, None], weights.to(WEIGHTS), v_tile.to(WEIGHTS), config)
     if config.fp8_pairs:
         out = tl.interleave(out, odd_out)
     if rule.dropout is not None:

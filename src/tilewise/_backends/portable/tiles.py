@@ -69,7 +69,7 @@ _OTHER: dict[Kernel, dict[int, Tile]] = {
     "query_sweep": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 2), 512: Tile(16, 16, 4, 1)},
 }
 _FLOAT32: dict[Kernel, dict[int, Tile]] = {
-    "forward": {64: Tile(64, 32, 4, 2), 128: Tile(32, 32, 4, 2), 256: Tile(32, 16, 8, 2), 512: Tile(16, 16, 8, 1)},
+    "forward": {64: Tile(64, 32, 8, 2), 128: Tile(32, 16, 8, 2), 256: Tile(32, 16, 8, 2), 512: Tile(16, 16, 8, 1)},
     "key_sweep": {64: Tile(32, 32, 4, 2), 128: Tile(16, 32, 4, 2), 256: Tile(16, 16, 8, 1), 512: Tile(16, 16, 8, 1)},
     "query_sweep": {64: Tile(32, 32, 4, 2), 128: Tile(32, 16, 4, 2), 256: Tile(16, 16, 8, 1), 512: Tile(16, 16, 8, 1)},
 }
