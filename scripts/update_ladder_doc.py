@@ -11,7 +11,6 @@ It fills what lies between `<!-- figures: WHAT -->` and `<!-- end -->`. WHAT is 
 import argparse
 import contextlib
 import io
-import os
 import re
 import sys
 from pathlib import Path
@@ -23,19 +22,20 @@ from tilewise._profile import climb, plots, tables, verdict
 from tilewise.ladder._catalog import look_up
 
 DOCS = Path(__file__).parents[1] / "docs"
+PLOT_FOLDER = "plots"
 REGION = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def filled(text: str, result: results.Document, plot_folder: str) -> str:
-    return REGION.sub(lambda found: f"{found[1]}{_figures(found[2], result, plot_folder)}\n{found[3]}", text)
+def filled(text: str, result: results.Document) -> str:
+    return REGION.sub(lambda found: f"{found[1]}{_figures(found[2], result)}\n{found[3]}", text)
 
 
-def _figures(request: str, result: results.Document, plot_folder: str) -> str:
+def _figures(request: str, result: results.Document) -> str:
     kind, _, rest = request.partition(" ")
     if kind == "machine":
         return f"Measured on {results.describe_environment(result['environment'])}."
     if kind == "plot":
-        return f"![The {rest}]({plot_folder}/ladder-{rest}.png)"
+        return f"![The {rest}]({PLOT_FOLDER}/ladder-{rest}.png)"
     if kind == "rungs":
         names, _, counters = rest.partition(" | ")
         return _markdown(_comparison(result, names.split(), counters.split("; ")))
@@ -70,18 +70,18 @@ def _markdown(table: tables.Table) -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--result", type=Path, default=DOCS / "results" / "ladder.json", help="plots go beside it")
-    parser.add_argument("--doc", type=Path, default=DOCS / "ladder.md")
+    parser.add_argument("--result", type=Path, default=DOCS / "results" / "ladder.json")
+    parser.add_argument("--doc", type=Path, default=DOCS / "ladder.md", help=f"plots go in {PLOT_FOLDER}/ beside it")
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if the tables are out of date")
     options = parser.parse_args(arguments)
     try:
         result = results.load(options.result, climb.KIND, climb.VERSION, required=["rows", "fp8"])
         before = options.doc.read_text(encoding="utf-8")
-        after = filled(before, result, Path(os.path.relpath(options.result.parent, options.doc.parent)).as_posix())
+        after = filled(before, result)
         if options.check and after != before:
             raise UserError(f"{options.doc} does not match {options.result}; run this script without --check")
         if not options.check:
-            plots.draw(result, options.result.parent)
+            plots.draw(result, options.doc.parent / PLOT_FOLDER)
             options.doc.write_text(after, encoding="utf-8")
     except (UserError, OSError) as error:
         output.error(str(error))

@@ -33,6 +33,8 @@ _COLOURS = {
 }
 _VARIANT_COLOUR, _USER_COLOUR = "#7dbbea", "#111111"
 _MAX_BAR_GROUPS = 6
+# Keeps the line of the read bandwidth from running through a number.
+_LABEL_GROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def draw(suite: str, run: Run) -> Figure:
@@ -105,7 +107,7 @@ def _sweep(figure: Figure, found: Sequence[Record], run: Run) -> None:
     for causal, row in zip((True, False), figure.subplots(2, len(dims), squeeze=False, sharey=True), strict=True):
         for dim, axes in zip(dims, row, strict=True):
             cell = [record for record in found if (record.workload.causal, record.workload.dim) == (causal, dim)]
-            _lines(axes, cell, Record.rate, "TFLOP/s")
+            _lines(axes, cell, Record.rate, f"TFLOP/s, forward, {found[0].workload.dtype}" if dim == dims[0] else "")
             axes.set_title(f"head dim {dim}, {'causal' if causal else 'full'}", fontsize=10)
     figure.axes[0].set_ylim(0, 1.08 * max(record.rate(name) or 0 for record in found for name in record.outcomes))
 
@@ -141,7 +143,8 @@ def _bars(axes: Axes, found: Sequence[Record], value: Value, label: str) -> None
             bar = axes.bar(x, height or 0, width * 0.92, color=_colour(name), label=contenders.label(name))
             text = record.outcomes[name].status if height is None else number(height)
             weight = "bold" if name == OURS else "normal"
-            axes.bar_label(bar, [text], fontsize=8, padding=2, rotation=90 * (height is None), fontweight=weight)
+            turn = 90 * (height is None)
+            axes.bar_label(bar, [text], fontsize=8, padding=2, rotation=turn, fontweight=weight, bbox=_LABEL_GROUND)
     axes.set_xticks(range(len(found)), [str(record.workload).replace(" ", "\n", 1) for record in found], fontsize=9)
     axes.set(ylabel=label, xlim=(-0.55, len(found) - 0.45))
     axes.margins(y=0.1)
@@ -173,6 +176,7 @@ def _lines(axes: Axes, found: Sequence[Record], value: Value, label: str, suffix
 def _mark_bandwidth(axes: Axes, found: Sequence[Record], run: Run) -> None:
     if run.read_gbps and found[0].unit == "GB/s":
         axes.axhline(run.read_gbps, color="black", linestyle=":", linewidth=1, label="measured read bandwidth")
+        axes.set_ylim(0, max(axes.get_ylim()[1], 1.08 * run.read_gbps))
 
 
 def _only_length_varies(found: Sequence[Record]) -> bool:
