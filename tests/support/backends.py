@@ -1,7 +1,6 @@
 """The `backend` fixture, which runs one test on every backend that this machine has."""
 
 import contextlib
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import tilewise
+from tests.emulator import emulated_hopper
 from tests.support.memory import trim_allocator
 from tilewise._problem import FP8_DTYPES
 
@@ -98,15 +98,18 @@ def _has_fp8(device):
 AUTOMATIC = Backend(None, CUDA if HAS_GPU else CPU)
 
 CPU_BACKENDS = {"torch": Backend("torch", CPU), "triton": Backend("triton", CPU)}
-if not HAS_GPU and importlib.util.find_spec("tests.emulator"):
-    CPU_BACKENDS["emulated"] = Backend("hopper", CPU, importlib.import_module("tests.emulator").emulated_hopper)
+if not HAS_GPU:
+    CPU_BACKENDS["emulated"] = Backend("hopper", CPU, emulated_hopper)
 
 # Every entry here runs every test that takes `backend`.
 BACKENDS = [
     *(
         [pytest.param(Backend("triton", CUDA), id="triton")]
         if HAS_GPU
-        else [pytest.param(backend, id=name) for name, backend in CPU_BACKENDS.items()]
+        else [
+            pytest.param(backend, id=name, marks=[pytest.mark.simulated] * backend.simulated)
+            for name, backend in CPU_BACKENDS.items()
+        ]
     ),
     pytest.param(Backend("hopper", CUDA), id="hopper", marks=pytest.mark.hopper),
 ]

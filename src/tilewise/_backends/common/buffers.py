@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ def strides_in_order_of(like: Tensor, width: int) -> tuple[int, ...]:
     strided = [axis for axis in range(3) if like.stride(axis) != 0]
     by_stride = iter(sorted(strided, key=lambda axis: -like.stride()[axis]))
     order = [next(by_stride) if axis in strided else axis for axis in range(3)]
-    strides, step = [0, 0, 0, 1], width
+    strides = [0, 0, 0, 1]
+    step: Any = width
     for axis in reversed(order):
         strides[axis] = step
         step = step * torch.sym_max(like.shape[axis], 1)
