@@ -129,8 +129,11 @@ def test_packed_sequences_match_separate_ones(family, marked_by):
         {"use_cache": False} if marked_by == "position_ids" else {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     )
 
+    if family == "llama4_text":
+        marks["use_cache"] = False
+
     def compute(model):
-        # Chunks are counted from the start of a row, so a packed row is not the same as its parts.
+        # Where chunks start in a packed row depends on the release, so the reference is the packed row too.
         if family == "llama4_text" and model.config._attn_implementation == "eager":
             logits = model(tokens, position_ids=positions, use_cache=False).logits.flatten(0, 1)
         elif model.config._attn_implementation == "eager":

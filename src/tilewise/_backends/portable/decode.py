@@ -122,7 +122,8 @@ def decode_kernel(
     q_tile = load_rows(q, address(q, span.q_row, heads, span.q_start + rows), real, config.qk_dim, config.qk_width)
 
     # A program without a part gets no blocks. Had it returned above, the queries' load would wait for the lengths'.
-    real &= part < parts
+    # Triton 3.9's interpreter cannot spread a scalar condition over a mask.
+    real &= tl.full([config.rows], part, tl.int32) < parts
     blocks = blocks_of(span, shape, config.keys)
     share = tl.where(part < parts, tl.cdiv(blocks.stop - blocks.start, tl.maximum(parts, 1)), 0)
     blocks = narrowed(blocks, blocks.start + part * share, blocks.start + (part + 1) * share)

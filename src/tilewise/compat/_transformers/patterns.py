@@ -1,5 +1,6 @@
 """Recognises the mask functions of transformers that our calls express without a mask."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ _CONJUNCTION = masking_utils.and_masks().__code__
 _WINDOW_BEHIND = masking_utils.sliding_window_overlay(1).__code__
 _WINDOW_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _SAME_SEQUENCE = masking_utils.packed_sequence_mask_function(None).__code__
+# Newer releases evaluate a packed row's rule at each token's position in its own sequence.
+_remap = getattr(masking_utils, "remap_positions_for_packed_sequence", None)
+_AT_OWN_POSITIONS = _remap and _remap(None, None).__code__
 
 
 class Pattern(NamedTuple):
@@ -48,9 +52,17 @@ def _terms(function: MaskFunction) -> list[MaskFunction]:
     return [term for part in _enclosed(function) for term in _terms(part)]
 
 
+def _without_remapping(terms: list[MaskFunction]) -> list[MaskFunction]:
+    """Within one sequence, positions differ as much as indices do, and the rules that we know ask for no more."""
+    codes = [getattr(term, "__code__", None) for term in terms]
+    if _AT_OWN_POSITIONS is None or codes != [_AT_OWN_POSITIONS, _SAME_SEQUENCE]:
+        return terms
+    return [*_terms(inspect.getclosurevars(terms[0]).nonlocals["mask_function"]), terms[1]]
+
+
 def _from_terms(conjunction: MaskFunction) -> Pattern | None:
     pattern = Pattern()
-    for term in _terms(conjunction):
+    for term in _without_remapping(_terms(conjunction)):
         code = getattr(term, "__code__", None)
         if term is masking_utils.causal_mask_function:
             pattern = pattern._replace(causal=True)
