@@ -108,8 +108,10 @@ def append_kernel(
         v_rows = load_rows(values.tokens, v_starts, real, config.v_dim, config.v_width)
         k_rows = _for_cache(k_rows, keys.cache, rule.k_scale, sequence, heads)
         v_rows = _for_cache(v_rows, values.cache, rule.v_scale, sequence, heads)
-        store_rows(keys.cache, address(keys.cache, row, heads, slot), real & valid, k_rows, config.qk_dim)
-        store_rows(values.cache, address(values.cache, row, heads, slot), real & valid, v_rows, config.v_dim)
+        # Without the comparison, Triton 3.9's interpreter makes this mask of integers.
+        stored = (real & valid) != 0
+        store_rows(keys.cache, address(keys.cache, row, heads, slot), stored, k_rows, config.qk_dim)
+        store_rows(values.cache, address(values.cache, row, heads, slot), stored, v_rows, config.v_dim)
     if given(rotary):
         for first in range(0, shape.heads, config.heads_at_once):
             q_heads, exists = first + lane, first + lane < shape.heads
