@@ -20,19 +20,9 @@ CALLS_PER_GRAPH = 8
 _MAX_CALLS = 200
 
 
-def race(
-    functions: Mapping[str, Function],
-    device: torch.device | str,
-    *,
-    rounds: int = ROUNDS,
-    budget_ms: float = BUDGET_MS,
-    rest_s: float = REST_S,
-    graph: bool = False,
-) -> dict[str, float]:
-    """Median milliseconds a call, by name. `graph` replays a CUDA graph, which leaves host time out."""
-    graph_calls = CALLS_PER_GRAPH if graph else 0
-    timers = {name: timer(f, device, budget_ms=budget_ms, graph_calls=graph_calls) for name, f in functions.items()}
-    return interleave(timers, rounds=rounds, rest_s=rest_s)
+def race(functions: Mapping[str, Function], device: torch.device | str, *, rest_s: float = REST_S) -> dict[str, float]:
+    """Median milliseconds a call, by name."""
+    return interleave({name: timer(function, device) for name, function in functions.items()}, rest_s=rest_s)
 
 
 def interleave(
