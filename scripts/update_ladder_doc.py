@@ -17,6 +17,7 @@ from pathlib import Path
 
 from tilewise._bench import results
 from tilewise._bench.errors import UserError
+from tilewise._bench.report import Table
 from tilewise._cli import output
 from tilewise._profile import climb, plots, tables, verdict
 from tilewise.ladder._catalog import look_up
@@ -45,7 +46,7 @@ def _figures(request: str, result: results.Document) -> str:
     return "\n\n".join(f"{table.title}\n\n{_markdown(table)}" for table in chosen)
 
 
-def _comparison(result: results.Document, names: list[str], counters: list[str]) -> tables.Table:
+def _comparison(result: results.Document, names: list[str], counters: list[str]) -> Table:
     lines = []
     for workload, rows in tables.by_shape(result["rows"]).items():
         timed = {row["rung"]: row for row in rows if "ms" in row}
@@ -59,12 +60,12 @@ def _comparison(result: results.Document, names: list[str], counters: list[str])
             gain = f"{parent['ms'] / row['ms']:.2f}×" if parent else "-"
             shape = f"{workload.keys} × {workload.dim}"
             lines.append([shape, f"`{entry.name}`", f"{row['ms']:.3g}", gain, *(cells[name] for name in counters)])
-    return tables.Table("", ["shape", "rung", "ms", "gain", *counters], lines, 2)
+    return Table("", ["shape", "rung", "ms", "gain", *counters], lines, 2)
 
 
-def _markdown(table: tables.Table) -> str:
+def _markdown(table: Table) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        output.print_table(table.title, table.header, table.rows, markdown=True, text_columns=table.text_columns)
+        output.print_table(table, markdown=True)
     return "\n".join(line for line in printed.getvalue().splitlines() if line.startswith("|"))
 
 

@@ -12,10 +12,12 @@ Row = dict[str, str]
 
 
 class Table(NamedTuple):
+    """The first `text_columns` are aligned left, and the rest, which hold numbers, right."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
-    text_columns: int
+    text_columns: int = 1
 
 
 def tables(suite: str, run: Run, wide: bool) -> Iterator[Table]:

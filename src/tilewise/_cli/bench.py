@@ -58,8 +58,7 @@ def bench(
     Name suites, or describe a shape with the flags from --batch on. A flag with several values, such as
     --seq 1024,2048,4096, sweeps over them.
     """
-    if as_json and markdown:
-        raise UserError("--json and --markdown both write to stdout; choose one")
+    output.check_one_format(as_json, markdown)
     sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seq": seq, "queries": queries}
     sizes |= {"dim": dim, "v_dim": v_dim, "window": window}
     shape: dict[str, list[Any]] = {name: _integers(name, text) for name, text in sizes.items() if text is not None}
@@ -134,7 +133,7 @@ def _print(run: Run, as_json: bool, markdown: bool) -> None:
     print()
     for suite in run.by_suite():
         for table in report.tables(suite, run, wide=markdown):
-            output.print_table(*table[:3], markdown=markdown, text_columns=table.text_columns)
+            output.print_table(table, markdown=markdown)
         if notes := list(report.notes(suite, run)):
             print("".join(f"- {note}\n" for note in notes))
 

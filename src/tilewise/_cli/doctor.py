@@ -8,6 +8,7 @@ import tilewise
 from tilewise._backends.portable import tuning
 from tilewise._bench import results
 from tilewise._bench.errors import UserError, one_line
+from tilewise._bench.report import Table
 from tilewise._cli import output
 from tilewise._dispatch import BACKEND_MODULES
 from tilewise._profile import nsight
@@ -71,9 +72,11 @@ def _print(result: results.Document) -> None:
     lines = [[name, str(facts[name])] for name in dict.fromkeys([*result["environment"], "triton"]) if name != "date"]
     lines.append(["ncu", result["ncu"] or "not found; only profiling needs it"])
     lines.append(["tuned tiles", f"{result['tiles']['count']} in {result['tiles']['path']}"])
-    output.print_table("This machine", ["what", "found"], lines, text_columns=2)
+    output.print_table(Table("This machine", ["what", "found"], lines, text_columns=2))
     checks = [
         [row["backend"], row["status"], row["detail"], f"{max(row['errors'].values()):.1e}" if row["errors"] else "-"]
         for row in result["backends"]
     ]
-    output.print_table(f"Backends: {_WORKLOAD}", ["backend", "status", "detail", "error"], checks, text_columns=3)
+    output.print_table(
+        Table(f"Backends: {_WORKLOAD}", ["backend", "status", "detail", "error"], checks, text_columns=3)
+    )

@@ -11,6 +11,7 @@ import typer
 
 from tilewise._bench import results
 from tilewise._bench.errors import UserError, one_line
+from tilewise._bench.report import Table
 from tilewise._cli import output
 from tilewise._inspect.calls import AUTOMATIC, call_for
 from tilewise._profile.workload import Workload, parse_workload
@@ -103,7 +104,7 @@ def _row(kernel: Any, stages: Sequence[Stage]) -> dict[str, Any]:
 def _print(title: str, rows: Sequence[dict[str, Any]]) -> None:
     keys = ("name", "warps", "registers", "shared_bytes", "spill_store_bytes", "spill_load_bytes")
     header = ["kernel", "warps", "registers", "shared bytes", "bytes spilled", "bytes reloaded"]
-    output.print_table(title, header, [[str(row[key]) for key in keys] for row in rows])
+    output.print_table(Table(title, header, [[str(row[key]) for key in keys] for row in rows]))
     for row in rows:
         if row["wgmma_serialised"]:
             print(f"{row['name']}: ptxas warns that {row['wgmma_serialised']}\n")

@@ -44,8 +44,7 @@ def ladder(
         raise UserError("--read-ncu adds counters to a saved result; name that with --load")
     if keep_ncu and not profile:
         raise UserError("--keep-ncu keeps the output of --profile; add that")
-    if json and markdown:
-        raise UserError("--json and --markdown both fill stdout; choose one")
+    output.check_one_format(json, markdown)
     if plots and importlib.util.find_spec("matplotlib") is None:
         raise UserError("--plots needs matplotlib; pip install 'tilewise[cli]'")
 
@@ -150,9 +149,7 @@ def _show(result: results.Document, plots: Path | None, markdown: bool, json: bo
     else:
         print(f"{results.describe_environment(result['environment'])}\n")
         for table in shown:
-            output.print_table(
-                table.title, table.header, table.rows, markdown=markdown, text_columns=table.text_columns
-            )
+            output.print_table(table, markdown=markdown)
     if plots:
         from tilewise._profile.plots import draw
 

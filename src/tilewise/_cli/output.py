@@ -12,6 +12,8 @@ import rich.text
 import typer
 
 from tilewise._bench import results
+from tilewise._bench.errors import UserError
+from tilewise._bench.report import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]
 
@@ -41,14 +43,17 @@ def progress(items: Sequence[_Item]) -> Iterator[_Item]:
         yield item
 
 
+def check_one_format(json: bool, markdown: bool) -> None:
+    if json and markdown:
+        raise UserError("--json and --markdown both fill stdout; choose one")
+
+
 def print_json(result: Mapping[str, Any]) -> None:
     sys.stdout.write(results.dumps(result))
 
 
-def print_table(
-    title: str, header: Sequence[str], rows: Sequence[Sequence[str]], *, markdown: bool = False, text_columns: int = 1
-) -> None:
-    """The first `text_columns` are aligned left, and the rest, which hold numbers, right."""
+def print_table(content: Table, *, markdown: bool = False) -> None:
+    title, header, rows, text_columns = content
     if markdown:
         rule = ["---" if index < text_columns else "---:" for index in range(len(header))]
         lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, rule, *rows)]

@@ -32,8 +32,7 @@ def profile(
     json: output.JsonFlag = False,
 ) -> None:
     """Run Nsight Compute, and say what bounds the kernel. Several targets are shown side by side."""
-    if json and markdown:
-        raise UserError("--json and --markdown both fill stdout; choose one")
+    output.check_one_format(json, markdown)
     workload = parse_workload(shape, not full, dtype, queries)
     jobs = [Job(target, workload) for target in dict.fromkeys(targets)]
     for job in jobs:
@@ -49,8 +48,7 @@ def profile(
     if json:
         output.print_json(results.document("profile", 1, workload=workload._asdict(), rows=rows, failed=failures))
     elif rows:
-        table = tables.profile_table(workload, rows)
-        output.print_table(table.title, table.header, table.rows, markdown=markdown)
+        output.print_table(tables.profile_table(workload, rows), markdown=markdown)
         for row in rows:
             _print_words(row)
     if failures:

@@ -10,6 +10,7 @@ import typer
 
 from tilewise._bench import results
 from tilewise._bench.errors import UserError
+from tilewise._bench.report import Table
 from tilewise._cli import output
 from tilewise._profile import precompile
 from tilewise._profile.workload import DTYPES, Workload, parse_workload
@@ -65,7 +66,7 @@ def tune(
         for row in rows
     ]
     header = ["kernel", "head dim up to", "tile before", "tile after", "ms before", "ms after"]
-    output.print_table(f"Tiles for {rows[0]['gpu']}, {rows[0]['precision']}", header, lines, text_columns=4)
+    output.print_table(Table(f"Tiles for {rows[0]['gpu']}, {rows[0]['precision']}", header, lines, text_columns=4))
     print("No tile is clearly faster." if not changed else "Nothing is saved." if dry_run else f"Saved in {path}.")
 
 

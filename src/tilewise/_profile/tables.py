@@ -1,8 +1,9 @@
 """The tables of a ladder result and of a profile, as text. Nothing here needs a GPU."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from tilewise._bench.report import Table
 from tilewise._profile import verdict
 from tilewise._profile.climb import NOT_PROFILED, Row, job_of
 from tilewise._profile.counters import Counters, added, conflict_share
@@ -10,13 +11,6 @@ from tilewise._profile.workload import Workload
 from tilewise.ladder._catalog import CATALOG
 
 _MISSING = "-"
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    text_columns: int = 1
 
 
 def by_shape(rows: Sequence[Row]) -> dict[Workload, list[Row]]:
