@@ -40,11 +40,11 @@ def compare(found, q, k, v, d_out=None, d_lse=None, *, dtype=None, plain=True, s
     assert_within_tolerance(found, exact, rounded, floors)
 
 
-def next_dropout_factors(dropout_p, rows, keys):
+def next_dropout_factors(dropout_p, sequences, heads, rows, keys):
     """What the next call will multiply its weights by. It leaves torch's generator as it was."""
     with torch.random.fork_rng([rows.device] if rows.is_cuda else []):
         seed = dropout_seed(dropout_p, rows)
-    return dropout.kept(seed, dropout_p, rows, keys).double() * dropout.keep_scale(dropout_p)
+    return dropout.kept(seed, dropout_p, sequences, heads, rows, keys).double() * dropout.keep_scale(dropout_p)
 
 
 def _upstream(q, v, backward, d_out, lse_shape):
@@ -71,9 +71,8 @@ def check_dense(backend, q, k, v, *, backward=True, through_lse=False, d_out=Non
     d_out, d_lse = _upstream(q, v, backward, d_out, through_lse and q.shape[:3])
     extra = {}
     if options.get("dropout_p"):
-        rows = torch.arange(q.shape[:3].numel(), device=q.device).view(*q.shape[:3], 1)
-        keys = torch.arange(k.shape[2], device=q.device)
-        extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], rows, keys)
+        places = dropout.every_place(*q.shape[:3], k.shape[2], device=q.device)
+        extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], *places)
     found = _run(backend.attention, q, k, v, d_out, d_lse, options)
     compare(found, q, k, v, d_out, d_lse, plain=plain, **options, **extra)
     return found
@@ -130,9 +129,9 @@ def check_packed(
         d_lse = d_lse.masked_fill(queries.outside(tokens), 0)
     extra = {"mask": queries.mask_with(keys), "plain": plain}
     if options.get("dropout_p"):
-        rows = queries.dense(torch.arange(heads * tokens, device=q.device).view(heads, tokens).T)[..., None]
-        positions = keys.positions.clamp(min=0)[:, None, None]
-        extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], rows, positions)
+        places = dropout.every_place(len(queries.positions), heads, device=q.device)
+        places += [queries.positions.clamp(min=0)[:, None, :, None], keys.positions.clamp(min=0)[:, None, None]]
+        extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], *places)
     call = functools.partial(backend.varlen_attention, q_offsets=q_offsets, k_offsets=k_offsets)
     found = _run(call, q, k, v, d_out, d_lse, options)
 

@@ -109,8 +109,8 @@ class Truth:
         torch.manual_seed(SEED)
         seed = dropout_seed(dropout_p, q)
         assert seed is not None
-        row_ids = sample.of_queries(torch.arange(q.shape[:3].numel(), device=q.device).view(*q.shape[:3], 1))
-        kept = dropout.kept(seed, dropout_p, row_ids, torch.arange(keys, device=q.device))
+        sequences, heads, rows, columns = dropout.every_place(*q.shape[:3], keys, device=q.device)
+        kept = dropout.kept(seed, dropout_p, sequences[sample.batch], heads[:, sample.heads], rows, columns)
         return kept.double() * dropout.keep_scale(dropout_p)
 
 

@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 from tilewise._backends.common.blocks import Blocks, Shape, band_of_keys, band_of_queries, visible_blocks
+from tilewise._backends.common.dropping import is_kept
 from tilewise._backends.common.rule import Rule
 from tilewise._backends.common.schedule import Schedule, ticket_count, tile_of
 from tilewise._backends.common.sequences import Span
 from tilewise._backends.common.statistics import Stats, load_stats, row_index
 from tilewise._backends.common.views import View, across, address
 from tilewise._backends.portable.memory import load_keys, load_rows, run_of_rows, store_rows
-from tilewise._backends.portable.scoring import Queries, hides_all, is_kept, scores_of, without_masked_ends
+from tilewise._backends.portable.scoring import Queries, hides_all, scores_of, without_masked_ends
 from tilewise._backends.portable.softmax import block_at, plus_product, step_count
 
 
@@ -92,8 +93,9 @@ def _tile_gradients(
     weights = tl.exp2((scores - rounded) - remainder)
     dropped = weights
     if rule.dropout is not None:
-        kept = tl.where(is_kept(rule.dropout, shape, queries, keys), rule.dropout.keep_scale, 0.0)
-        dropped, d_weights = weights * kept, d_weights * kept
+        kept = is_kept(rule.dropout, queries.sequence, queries.head, queries.rows, keys)
+        factors = tl.where(kept, rule.dropout.keep_scale, 0.0)
+        dropped, d_weights = weights * factors, d_weights * factors
     d_scores = weights * (d_weights - delta)
     return dropped, d_scores, d_scores * cap_slope
 

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise._backends.common import dropout
 from tilewise._backends.common.blocks import Blocks, Shape, band_of_keys, is_seen, narrowed
-from tilewise._backends.common.rule import Dropout, Rule, in_base_2
+from tilewise._backends.common.rule import Rule, in_base_2
 from tilewise._backends.common.sequences import Span
-from tilewise._backends.common.statistics import INFINITY, LOG2_E, LOWEST, row_index
+from tilewise._backends.common.statistics import INFINITY, LOG2_E, LOWEST
 from tilewise._backends.common.versions import given
 from tilewise._backends.common.views import View, across, address
-
-_FIRST_MULTIPLIER = tl.constexpr(dropout.FIRST_MULTIPLIER)
-_SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)
 
 
 class Queries(NamedTuple):
@@ -77,28 +73,6 @@ def scores_of(
         seen = is_seen(band_of_keys(shape, span.q_length, span.k_length), queries.rows, keys)
         scores = tl.where(seen, scores, -INFINITY)
     return scores, cap_slope
-
-
-@triton.jit
-def _scramble(x: tl.tensor) -> tl.tensor:
-    x *= _FIRST_MULTIPLIER
-    return (x ^ (x >> 15)) * _SECOND_MULTIPLIER
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = _scramble(x ^ (x >> 16))
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def is_kept(rate: Dropout, shape: Shape, queries: Queries, keys: tl.tensor) -> tl.tensor:
-    """The same hash as `common.dropout.kept`."""
-    first_seed, second_seed = tl.load(rate.seed).to(tl.uint32), tl.load(rate.seed + 1).to(tl.uint32)
-    rows = row_index(shape, queries.span, queries.head, queries.rows)
-    row_hash = _mix(_mix(rows.to(tl.uint32) ^ first_seed) + (rows >> 32).to(tl.uint32))
-    key_hash = _mix(_mix(keys.to(tl.uint32) ^ second_seed) + first_seed)
-    return (_scramble(row_hash ^ key_hash) >> 8).to(tl.int32) >= rate.threshold
 
 
 @triton.jit

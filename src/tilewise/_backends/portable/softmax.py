@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from tilewise._backends.common.blocks import Blocks, Shape
+from tilewise._backends.common.dropping import is_kept
 from tilewise._backends.common.rule import Rule, scaled_by
 from tilewise._backends.common.sequences import Pages
 from tilewise._backends.common.statistics import LOWEST
 from tilewise._backends.common.views import View
 from tilewise._backends.portable.memory import load_fp8_pairs, load_keys
-from tilewise._backends.portable.scoring import Queries, is_kept, scores_of
+from tilewise._backends.portable.scoring import Queries, scores_of
 
 
 class KeysAndValues(NamedTuple):
@@ -92,7 +93,8 @@ def attend(
             weights, correction = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
             row_max, row_sum = new_max, tl.fma(row_sum, correction, tl.sum(weights, 1))
             if rule.dropout is not None:
-                weights = tl.where(is_kept(rule.dropout, shape, queries, keys), weights, 0.0)
+                kept = is_kept(rule.dropout, queries.sequence, queries.head, queries.rows, keys)
+                weights = tl.where(kept, weights, 0.0)
             if config.fp8_pairs:
                 v_tile, odd_columns = load_fp8_pairs(source.v, pages, span, kv_head, first_key, EDGE, config)
                 odd_out = tl.dot(weights.to(WEIGHTS), odd_columns, odd_out * correction[:, None])

@@ -76,12 +76,8 @@ def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None) -> Batch:
     """The sequences of a cohort, or with None, all those of a dense call."""
     chosen = slice(None) if cohort is None else cohort.sequences
     q, k, v = tensors[:3]
-    row_ids = None
-    if tensors.dropout_seed is not None:
-        row_ids = torch.arange(q.shape[:3].numel(), device=q.device).view(q.shape[:3])
     if cohort is not None:
         q, k, v = cohort.queries.take(q), cohort.keys.take(k), cohort.keys.take(v)
-        row_ids = None if row_ids is None else cohort.queries.take(row_ids)
 
     def widen(x: Tensor, scale: Tensor | None) -> Tensor:
         x = x.to(problem.stats_dtype)
@@ -102,5 +98,5 @@ def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None) -> Batch:
         if slopes is None
         else slopes.expand(problem.sequences, problem.heads)[chosen].to(problem.stats_dtype),
         seed=tensors.dropout_seed,
-        row_ids=row_ids,
+        sequences=torch.arange(problem.sequences, device=q.device)[chosen],
     )

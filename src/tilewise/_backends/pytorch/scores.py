@@ -24,7 +24,7 @@ class Batch:
     bias: Tensor | None
     slopes: Tensor | None  # (sequences, heads)
     seed: Tensor | None
-    row_ids: Tensor | None  # (sequences, heads, queries), for dropout
+    sequences: Tensor  # Their places in the call, for dropout
 
     @property
     def diagonal(self) -> int:
@@ -65,10 +65,11 @@ class Batch:
         return scores.masked_fill_(hidden, -torch.inf), squashed
 
     def drop(self, weights: Tensor, rows: slice, keys: slice) -> Tensor:
-        if self.seed is None or self.row_ids is None:
+        if self.seed is None:
             return weights
-        row_ids = self.by_group(self.row_ids[..., rows, None])
-        kept = dropout.kept(self.seed, self.problem.dropout_p, row_ids, self._positions(keys))
+        heads = self.by_group(self._positions(slice(0, self.problem.heads)).view(1, -1, 1, 1))
+        places = self.sequences.view(-1, 1, 1, 1, 1), heads, self._positions(rows)[:, None], self._positions(keys)
+        kept = dropout.kept(self.seed, self.problem.dropout_p, *places)
         return weights * kept * dropout.keep_scale(self.problem.dropout_p)
 
     def _positions(self, piece: slice) -> Tensor:
