@@ -53,7 +53,7 @@ def test_choices_on_hopper():
         "one query": ("triton", (q[:, :, :1], k, v), {}),
         "mask": ("triton", (q, k, v), {"mask": torch.ones(200, dtype=torch.bool, device=CUDA)}),
         "bias": ("triton", (q, k, v), {"bias": gpu.normal(200)}),
-        "dropout": ("triton", (q, k, v), {"dropout_p": 0.1}),
+        "dropout": ("hopper", (q, k, v), {"dropout_p": 0.1}),
         "float32": ("triton", (q.float(), k.float(), v.float()), {}),
         "head dim 512": ("triton", gpu.qkv(200, dim=512), {}),
         "unaligned": ("triton", (GuardBands().place(q, misalign=1), k, v), {}),

@@ -17,8 +17,13 @@ def compiled():
 
 
 def test_every_kernel_is_reached_and_has_a_hot_loop(compiled):
-    assert {name for _, name in compiled} == {"forward_kernel", "key_sweep_kernel", "query_sweep_kernel"}
-    assert all(len(kernel["spills"]) >= 2 for kernel in compiled.values())
+    assert {name for _, name in compiled} == {
+        "forward_kernel",
+        "short_kernel",
+        "key_sweep_kernel",
+        "query_sweep_kernel",
+    }
+    assert all(len(kernel["spills"]) >= (1 if name == "short_kernel" else 2) for (_, name), kernel in compiled.items())
 
 
 def test_hot_loops_do_not_spill(compiled):

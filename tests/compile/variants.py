@@ -56,6 +56,7 @@ HOPPER = {
     "fp8": lambda: dense(128, backend="hopper", dtype=FP8),
     "paged": lambda: cached(512, 128, backend="hopper", page_size=16),
     "options": lambda: packed_with_options("hopper"),
+    "dropout": lambda: dense(64, backend="hopper", train=True, dropout_p=0.1),
 }
 PORTABLE = {
     "64": lambda: dense(64, backend="triton", train=True),
@@ -85,8 +86,8 @@ def main(table, capability, *names):
     from tilewise._inspect.offline import kernels_behind
 
     def facts(kernel):
-        specialised = "setmaxnreg" in kernel.asm["ptx"]
-        return {"name": kernel.name, "shared": kernel.metadata.shared} | (hopper_facts(kernel) if specialised else {})
+        on_hopper = kernel.src.fn.is_gluon()
+        return {"name": kernel.name, "shared": kernel.metadata.shared} | (hopper_facts(kernel) if on_hopper else {})
 
     calls = {"hopper": HOPPER, "portable": PORTABLE}[table]
     print(json.dumps({name: [*map(facts, kernels_behind(calls[name], int(capability)))] for name in names}))

@@ -38,7 +38,11 @@ def emulated_hopper():
             return interpret(self, programs, arguments)
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
-            _emulated(self.kernel.fn)(*map(_argument, arguments))
+            whole = _emulated(self.kernel.fn), [*map(_argument, arguments)]
+            if "warp_specialize" in self.kernel.fn.__code__.co_names:
+                whole[0](*whole[1])
+            else:
+                current.program.specialize([whole])
         return None
 
     with (

@@ -102,6 +102,7 @@ STAND_INS = {
         await_signal=_of_program("await_signal"),
         finish_tma_stores=_of_program("await_stores"),
         tanh=_on_values(np.tanh),
+        zero_below=_on_values(lambda x, number, threshold: np.where(number < threshold, np.float32(0), x)),
         as_operand=lambda x, accumulator, dtype: x.to(dtype),
         any_in_warp=_on_values(np.any),
     ),

@@ -55,12 +55,15 @@ COMPILED = [
     Family("dense", "hopper", BF16, (192, 128), "gradient window"),
     Family("packed", "hopper", BF16, (128, 128), "gradient"),
     Family("packed", "hopper", FP16, (40, 64), "gradient deterministic window alibi sinks"),
+    Family("dense", "hopper", BF16, (24, 56), "gradient dropout window"),
+    Family("packed", "hopper", BF16, (128, 128), "gradient dropout"),
+    Family("dense", "hopper", FP16, (256, 256), "gradient dropout softcap"),
     Family("dense", "triton", BF16, (64, 64), "gradient window"),
     Family("dense", "triton", FP32, (24, 40), "gradient window softcap alibi sinks"),
     Family("packed", "triton", BF16, (128, 128), "gradient window softcap alibi sinks dropout"),
     Family("sdpa", None, BF16, (64, 64), "gradient"),
     Family("sdpa", None, BF16, (64, 64), "mask"),
-    Family("dense", "hopper", FP16, (64, 64), "window softcap"),
+    Family("dense", "hopper", FP16, (64, 64), "window softcap alibi sinks"),
     Family("dense", "triton", BF16, (64, 64), "window mask bias by-key"),
     Family("dense", "triton", FP16, (30, 7), "gradient unaligned mask bias dropout"),
     Family("cached", "triton", FP32, (20, 12), "few unaligned append rotary interleaved rows padding", page_size=3),
@@ -84,7 +87,7 @@ COMPILED = [
 def any_family(random, call, backend):
     """For a backend that compiles nothing, where each case can have a family of its own."""
     traits = [trait for trait in TRAITS[call] if random.random() < (0.7 if trait in ("gradient", "append") else 0.35)]
-    lacking = {"mask", "bias", "dropout", "unaligned"} if backend.name == "hopper" else set()
+    lacking = {"mask", "bias", "unaligned"} if backend.name == "hopper" else set()
     lacking |= {"fp8"} if backend.simulated else set()
     dtypes = [FP16] + [BF16] * (not backend.simulated) + [FP32] * (call != "fp8" and backend.takes("fp32"))
     unit = 16 if call == "fp8" or "rotate" in traits else 8 if backend.name == "hopper" else 1

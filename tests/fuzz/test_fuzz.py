@@ -16,7 +16,7 @@ import torch
 from tests.fuzz.cases import CASES
 from tests.fuzz.draws import Draws
 from tests.fuzz.families import COMPILED, any_family
-from tests.support.backends import AUTOMATIC, CPU_BACKENDS, CUDA, HAS_GPU, Backend
+from tests.support.backends import AUTOMATIC, CPU_BACKENDS, CUDA, HAS_GPU, Backend, never_short
 from tests.support.memory import trim_allocator
 
 _MOST_FAILURES_SHOWN = 5
@@ -31,7 +31,11 @@ def _gpu_runs(family):
 def _targets():
     """A GPU keeps to the listed families. On the CPU nothing is compiled, so each case draws its own."""
     if HAS_GPU:
-        return {str(f): (Backend(f.backend, CUDA), f.call, f) for f in COMPILED if _gpu_runs(f)}
+        families = [family for family in COMPILED if _gpu_runs(family)]
+        narrow = [f for f in families if f.backend == "hopper" and f.call in ("dense", "fp8") and max(f.dims) <= 64]
+        return {str(f): (Backend(f.backend, CUDA), f.call, f) for f in families} | {
+            f"{f}-persistent": (Backend("hopper", CUDA, never_short), f.call, f) for f in narrow
+        }
     return {
         f"{call}-{name}": (backend, call, None)
         for name, backend in CPU_BACKENDS.items()

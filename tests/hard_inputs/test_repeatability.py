@@ -31,7 +31,6 @@ def test_deterministic_gradients_repeat(backend, grouped, packed):
 
 def _mask_revealing_step(backend, wrap=lambda layer: layer):
     """With equal scores and the identity as values and upstream gradient, the output and dv both show the mask."""
-    backend.require("dropout")
     identity = torch.eye(64, dtype=backend.half, device=backend.device)[None, None]
     zeros = torch.zeros_like(identity)
     layer = wrap(lambda q, k, v: backend.attention(q, k, v, dropout_p=0.5))
@@ -92,7 +91,7 @@ def test_no_new_kernel_for_a_new_training_length(backend):
         q, k, v = (backend.normal(1, length, 4, 64).transpose(1, 2) for _ in range(3))
         results_of(backend.attention, q, k, v, q, causal=length % 2 == 0)
 
-    counts = _variant_counts(step, range(100, 300))
+    counts = _variant_counts(step, range(100, 3100, 15))
     assert 0 < counts[0] == counts[-1]
 
 

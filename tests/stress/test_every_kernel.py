@@ -19,6 +19,7 @@ from tests.support.backends import CPU, Backend
 from tests.support.caches import filled_cache, paged, rotary_tables
 from tests.support.fp8 import E4M3, dequantized
 from tests.support.oracle import results_of
+from tilewise._backends.hopper import tiles
 
 HOST = Backend("torch", CPU)
 SIZES = {"heads": 2, "kv_heads": 1, "dtype": torch.float16}
@@ -55,6 +56,7 @@ def _fp8():
 
 TABLE, DELTA, CAST = "common.schedule.table", "portable.rowwise.delta", "portable.rowwise.cast"
 FORWARD, KEYS, QUERIES = "{backend}.forward.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
+SHORT = "hopper.short.short"
 DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
 MODULES = {
     "triton": {"backend": "portable", "key_sweep": "portable.backward", "query_sweep": "portable.backward"},
@@ -64,7 +66,7 @@ QUANTIZE = "portable.quantize.quantize"
 
 # Each step, the features that it needs, and kernels that it must launch.
 STEPS = {
-    "dense": (_dense, [], [FORWARD, DELTA, KEYS]),
+    "dense": (_dense, [], [DELTA, KEYS]),
     "dense long": (functools.partial(_dense, keys=1031), [], [FORWARD, KEYS]),
     "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
@@ -111,6 +113,7 @@ def test_attention_kernels(backend, launched, step):
     call = build()
     found = _run(backend, *call)
     assert _named(kernels, backend.name) <= launched
+    assert (SHORT in launched) == (step == "dense" and backend.name == "hopper" and tiles.SHORT_KEYS > 0)
     torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
 
 
@@ -134,4 +137,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE}
+    assert defined == listed | {QUANTIZE, SHORT}

@@ -1,8 +1,11 @@
 """The `backend` fixture, which runs one test on every backend that this machine has."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -10,13 +13,15 @@ import torch
 import tilewise
 from tests.emulator import emulated_hopper
 from tests.support.memory import trim_allocator
+from tilewise import _dispatch
+from tilewise._backends.hopper import tiles
 from tilewise._problem import FP8_DTYPES
 
 HAS_GPU = torch.cuda.is_available()
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 # What the Hopper kernels leave to the portable ones.
-_PORTABLE_ONLY = {"mask", "bias", "dropout", "fp32", "unaligned", "head dim over 256", "splits"}
+_PORTABLE_ONLY = {"mask", "bias", "fp32", "unaligned", "head dim over 256", "splits"}
 _FEATURES = _PORTABLE_ONLY | {"fp8", "gpu"}
 
 
@@ -95,11 +100,19 @@ def _has_fp8(device):
     return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+@contextlib.contextmanager
+def never_short(within=contextlib.nullcontext):
+    """Most tests are small enough for the short kernel, and the persistent one must pass them too."""
+    with within(), mock.patch.object(tiles, "SHORT_KEYS", -math.inf), mock.patch.object(_dispatch, "_plans", {}):
+        yield
+
+
 AUTOMATIC = Backend(None, CUDA if HAS_GPU else CPU)
 
 CPU_BACKENDS = {"torch": Backend("torch", CPU), "triton": Backend("triton", CPU)}
 if not HAS_GPU:
     CPU_BACKENDS["emulated"] = Backend("hopper", CPU, emulated_hopper)
+    CPU_BACKENDS["emulated-persistent"] = Backend("hopper", CPU, functools.partial(never_short, emulated_hopper))
 
 # Every entry here runs every test that takes `backend`.
 BACKENDS = [
@@ -112,6 +125,7 @@ BACKENDS = [
         ]
     ),
     pytest.param(Backend("hopper", CUDA), id="hopper", marks=pytest.mark.hopper),
+    pytest.param(Backend("hopper", CUDA, never_short), id="hopper-persistent", marks=pytest.mark.hopper),
 ]
 
 

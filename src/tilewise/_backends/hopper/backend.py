@@ -5,7 +5,7 @@ from tilewise._backends.common.gpu import INTERPRETED, gpu_of
 from tilewise._backends.hopper.descriptors import is_addressable
 from tilewise._backends.hopper.gradients import plan_backward
 from tilewise._backends.hopper.prefill import plan_prefill
-from tilewise._backends.hopper.tiles import MAX_HEAD_DIM, forward_configs
+from tilewise._backends.hopper.tiles import MAX_HEAD_DIM, SHORT, forward_config, is_short
 from tilewise._backends.portable.backend import plan_append, plan_quantize, takes_fp8
 from tilewise._backends.portable.routes import decodes_all, plan_route
 from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
@@ -27,13 +27,8 @@ def refusal(problem: Problem, tensors: Tensors, insisted: bool) -> str | None:
         return "it does not take an FP8 cache"
     if max(problem.qk_dim, problem.v_dim) > MAX_HEAD_DIM:
         return f"the head dim is {max(problem.qk_dim, problem.v_dim)}, and it takes up to {MAX_HEAD_DIM}"
-    for name, given in (
-        ("mask", tensors.mask is not None),
-        ("bias", tensors.bias is not None),
-        ("dropout_p", problem.dropout_p),
-    ):
-        if given:
-            return f"it does not take {name}"
+    if tensors.mask is not None or tensors.bias is not None:
+        return f"it does not take {'bias' if tensors.mask is None else 'mask'}"
     if problem.page_size is not None and (problem.page_size % _PAGE_MULTIPLE or tensors.left_padding is not None):
         return f"it takes pages of a multiple of {_PAGE_MULTIPLE} tokens, without left_padding"
     for name, tensor in zip("qkv", tensors[:3], strict=True):
@@ -49,7 +44,9 @@ def refusal(problem: Problem, tensors: Tensors, insisted: bool) -> str | None:
 
 
 def summary(problem: Problem, tensors: Tensors) -> str:
-    config = forward_configs(problem, tensors)[0]
+    if is_short(problem):
+        return f"Gluon kernel for short sequences, 64 queries by {SHORT.keys} keys"
+    config = forward_config(problem, tensors)
     return f"warp-specialised Gluon kernel, {64 * config.groups} queries by {config.keys} keys"
 
 

@@ -7,10 +7,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tilewise._backends.common.blocks import Shape
-from tilewise._backends.common.rule import Rule, in_base_2, scaled_by
+from tilewise._backends.common.rule import Rule, scaled_by
 from tilewise._backends.common.schedule import Schedule
 from tilewise._backends.common.sequences import Pages
-from tilewise._backends.common.statistics import LOWEST, Stats, close_rows, row_index, store_stats
+from tilewise._backends.common.statistics import LOWEST, Stats, row_index, store_stats
 from tilewise._backends.common.versions import given, reinterpret, sync_partition, tma_store
 from tilewise._backends.common.views import View
 from tilewise._backends.hopper import mailbox, ptx, softmax
@@ -150,8 +150,7 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
         feeds.verdicts.index(slot_of(work.mailbox, letter) * config.groups + GROUP).store(wrong.to(gl.int8))
         release(work.mailbox, letter)
 
-        sink = None if rule.sinks is None else in_base_2(rule.sinks, tile.sequence, tile.head)
-        inverse, row_max, row_sum = close_rows(row_max, row_sum, sink)
+        inverse, row_max, row_sum = softmax.finish_rows(row_max, row_sum, rule, tile.sequence, tile.head)
         by_tma = (request == mailbox.FRESH) & (blocks.stop > blocks.start)
         place = slot_of(queries, q_turn) * (config.qk_width // config.v_width) if config.out_through_queries else GROUP
         _store_output(scaled_output(out, inverse), results, rows, wanted, by_tma, place, config)

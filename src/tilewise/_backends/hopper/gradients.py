@@ -22,8 +22,9 @@ from tilewise._backends.hopper.key_sweep import key_sweep_kernel
 from tilewise._backends.hopper.mailbox import ticket_counter
 from tilewise._backends.hopper.prefill import REGISTERS
 from tilewise._backends.hopper.query_sweep import query_sweep_kernel
-from tilewise._backends.hopper.tiles import Dims, key_sweep_config, query_sweep_config, table_width
+from tilewise._backends.hopper.tiles import Dims, key_sweep_config, query_sweep_config
 from tilewise._backends.portable.rowwise import plan_cast, plan_deltas
+from tilewise._backends.portable.tiles import table_width
 from tilewise._problem import Gradients, Problem, Saved, Tensors
 
 

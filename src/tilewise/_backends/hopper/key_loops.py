@@ -15,9 +15,9 @@ from tilewise._backends.common.blocks import Blocks, block_of, clamp
 from tilewise._backends.common.rule import Rule, scaled_by
 from tilewise._backends.hopper import ptx, softmax
 from tilewise._backends.hopper.pipeline import ROWS, acquire, await_full, held, release
-from tilewise._backends.hopper.products import finish_output, scaled_output, start_output, start_scores
+from tilewise._backends.hopper.products import finish_output, scaled_output, start_output, start_scores, with_rows_like
 from tilewise._backends.hopper.query_tiles import Feeds, pass_baton, take_baton
-from tilewise._backends.hopper.scoring import Rows, capped, edge_scores
+from tilewise._backends.hopper.scoring import Rows, capped, edge_scores, where_kept
 from tilewise._backends.hopper.softmax import Softmax
 
 
@@ -68,7 +68,7 @@ def attend_plainly(
             out = scaled_output(out, correction)
         row_max, lane_sums = state.row_max, state.lane_sums
 
-        weights = ptx.as_operand(state.weights, out[0], values.slots.dtype)
+        weights = ptx.as_operand(_dropped(state, walk, block, rule, config).weights, out[0], values.slots.dtype)
         pending_out = start_output(weights, acquire(values, turn), out)
         if block > blocks.start:
             pending_products = start_scores(walk.q, acquire(keys, turn + 1), config.qk_first, config.qk_rest)
@@ -80,7 +80,7 @@ def attend_plainly(
         release(values, turn)
     if not config.out_through_queries:
         release(feeds.q.ring, walk.q_turn)
-    return _with_rows_like(out, row_max, gl.sum(lane_sums, 1))
+    return with_rows_like(out, row_max, gl.sum(lane_sums, 1))
 
 
 @gluon.jit
@@ -118,7 +118,7 @@ def attend_overlapped(
     row_sum = gl.sum(state.lane_sums, 1)
     out = finish_output(pending_out)
     release(feeds.v.ring, walk.last_turn - blocks.start)
-    return _with_rows_like(out, state.row_max, row_sum)
+    return with_rows_like(out, state.row_max, row_sum)
 
 
 @gluon.jit
@@ -127,10 +127,10 @@ def _factor_of(walk: Walk, block: gl.tensor, rule: Rule, config: gl.constexpr) -
 
 
 @gluon.jit
-def _with_rows_like(out: gl.tuple, row_max: gl.tensor, row_sum: gl.tensor) -> tuple:
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, out[0].type.layout)
-    row_max = gl.convert_layout(row_max, BY_ROW, assert_trivial=True)
-    return out, row_max, gl.convert_layout(row_sum, BY_ROW, assert_trivial=True)
+def _dropped(state: Softmax, walk: Walk, block: gl.tensor, rule: Rule, config: gl.constexpr) -> Softmax:
+    """Dropped weights stay in the sums."""
+    weights = where_kept(state.weights, state.weights, rule, walk.rows, block * config.keys, False)
+    return Softmax(weights, state.row_max, state.lane_sums)
 
 
 @gluon.jit
@@ -150,7 +150,7 @@ def _first_step(
     products, factor, _ = capped(warpgroup_mma_wait(0, deps=[pending]), factor, rule)
     release(feeds.k.ring, walk.last_turn - block)
     scores = edge_scores(products * factor, rule, walk.rows, block * config.keys, False, config.windowed)
-    return softmax.first_step(scores)
+    return _dropped(softmax.first_step(scores), walk, block, rule, config)
 
 
 @gluon.jit
@@ -182,12 +182,14 @@ def _step(
     if CAREFUL:
         scores = edge_scores(products * factor, rule, walk.rows, block * config.keys, False, config.windowed)
         state, correction, moved = softmax.careful_step(scores, before.row_max, before.lane_sums)
+        state = _dropped(state, walk, block, rule, config)
         # ptxas hoists the wait for the output above the softmax unless a branch stands between them. An optimistic
         # step ends in one. Here the test of a barrier that has already passed is the cheapest.
         state = Softmax(ptx.pin(state.weights), state.row_max, state.lane_sums)
         await_full(values, turn - 1)
     else:
         state, added = softmax.optimistic_step(products, factor, before.row_max, before.lane_sums)
+        state = _dropped(state, walk, block, rule, config)
         correction, moved = gl.zeros_like(state.row_max), softmax.came_out_large(added)
         if moved:
             state, correction = softmax.catch_up(state, added)

@@ -38,7 +38,7 @@ from tilewise._backends.hopper.pipeline import (
 )
 from tilewise._backends.hopper.products import start_scores
 from tilewise._backends.hopper.query_tiles import Feed
-from tilewise._backends.hopper.scoring import Rows, capped, edge_scores, row_numbers
+from tilewise._backends.hopper.scoring import Rows, capped, edge_scores, row_numbers, where_kept
 from tilewise._backends.hopper.stores import store_rows
 
 _STREAM_SLOTS = gl.constexpr(2)
@@ -232,17 +232,24 @@ def _step(
     if MAKES_DK:
         # Starting from minus delta saves a subtraction for each score, and the registers that would hold delta.
         values, minus_delta = _mine(shared.v, step, HALF, config), stream.stat_slots.index(slot * 3 + 2)
-        pending_d_weights = start_scores(values, d_out, config.v_first, config.v_rest, minus_delta)
+        start = minus_delta if rule.dropout is None else None
+        pending_d_weights = start_scores(values, d_out, config.v_first, config.v_rest, start)
     careful = ptx.uniform(read_cell(stream.careful, slot, 4)) != 0
     first_key = tile.rank * config.keys + HALF * ROWS % config.keys
     rows = Rows(Tile(tile.sequence, step.head, tile.rank, tile.span), course.band, first_key)
     products = warpgroup_mma_wait((2 if config.v_rest else 1) if MAKES_DK else 0, deps=[pending_products])
     weights, cap_slope = _weights(products, careful, rows, step, stream, rule, config)
 
+    if rule.dropout is not None:
+        factors = where_kept(rule.dropout.keep_scale, weights, rule, rows, step.block * config.rows, True)
     if MAKES_DK:
         d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+        if rule.dropout is not None:
+            d_weights = gl.fma(d_weights, factors, minus_delta.load(gl.SliceLayout(0, weights.type.layout))[None, :])
         d_products = ptx.as_operand(weights * cap_slope * d_weights, dk, queries.dtype)
     if MAKES_DV:
+        if rule.dropout is not None:
+            weights *= factors
         weights = ptx.as_operand(weights, dv, queries.dtype)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
     if behind is not None:

@@ -40,10 +40,8 @@ class Work(NamedTuple):
 
 def ticket_counter(device: torch.device) -> Tensor:
     """A zero that no other running kernel uses. Each launch leaves it at zero again."""
-    if device.type != "cuda":
-        return torch.zeros(1, dtype=torch.int32, device=device)
-    if torch._C._cuda_isCurrentStreamCapturing():
-        # Graphs captured on one stream may be replayed on several at once.
+    # Graphs captured on one stream may be replayed on several at once.
+    if device.type != "cuda" or torch._C._cuda_isCurrentStreamCapturing():
         return torch.zeros(1, dtype=torch.int32, device=device)
     return _counter_of_stream(device.index, torch._C._cuda_getCurrentRawStream(device.index))
 

@@ -77,3 +77,10 @@ def finish_output(pending: gl.tuple) -> tuple:
     else:
         out = warpgroup_mma_wait(0, deps=[pending[0], pending[1]])
     return out
+
+
+@gluon.jit
+def with_rows_like(out: gl.tuple, row_max: gl.tensor, row_sum: gl.tensor) -> tuple:
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, out[0].type.layout)
+    row_max = gl.convert_layout(row_max, BY_ROW, assert_trivial=True)
+    return out, row_max, gl.convert_layout(row_sum, BY_ROW, assert_trivial=True)

@@ -53,6 +53,13 @@ def tanh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def zero_below(x: gl.tensor, number: gl.tensor, threshold: gl.tensor) -> gl.tensor:
+    """x, or 0 where the number is below the threshold. From `where`, ptxas makes all tests first, and packs them."""
+    PTX: gl.constexpr = "{.reg .pred below; setp.lt.s32 below, $2, $3; selp.f32 $0, 0f00000000, $1, below;}"
+    return gl.inline_asm_elementwise(PTX, "=f,f,r,r", [x, number, threshold], gl.float32, True, 1)
+
+
+@gluon.jit
 def pin(x: gl.tensor) -> gl.tensor:
     """Keeps the compiler from moving the arithmetic that made x past this point."""
     return gl.inline_asm_elementwise("", "=r,0", [x], gl.float32, False, 1)

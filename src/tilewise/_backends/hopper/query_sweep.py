@@ -19,7 +19,7 @@ from tilewise._backends.hopper.mailbox import Work
 from tilewise._backends.hopper.pipeline import ROWS, accumulator_layout, acquire, await_full, held, release, tile_ring
 from tilewise._backends.hopper.products import start_scores
 from tilewise._backends.hopper.query_tiles import Feed, Feeds, load_query_tiles, loaded_blocks, pass_over, share_of
-from tilewise._backends.hopper.scoring import Rows, any_huge, capped, edge_scores
+from tilewise._backends.hopper.scoring import Rows, any_huge, capped, edge_scores, where_kept
 from tilewise._backends.hopper.stores import store_rows
 
 
@@ -129,6 +129,8 @@ def _step(
     weights *= cap_slope
     d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
     release(feeds.v.ring, turn)
+    if rule.dropout is not None:
+        d_weights *= where_kept(rule.dropout.keep_scale, weights, rule, rows, block * config.keys, False)
     d_products = ptx.as_operand(weights * (d_weights - delta[:, None]), dq, keys.dtype)
     dq, _ = warpgroup_mma_wait(0, deps=[warpgroup_mma(d_products, keys, dq, is_async=True), d_products])
     release(feeds.k.ring, turn)

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewise._backends.common.blocks import Band
+from tilewise._backends.common.dropping import draw
 from tilewise._backends.common.rule import Rule, in_base_2
 from tilewise._backends.common.schedule import Tile
 from tilewise._backends.common.statistics import INFINITY
@@ -74,6 +75,19 @@ def edge_scores(
     if WINDOWED or not BY_KEYS:
         scores = gl.where(fixed <= gl.minimum(row + band.upper, band.columns - 1)[:, None] - shift, scores, -INFINITY)
     return scores
+
+
+@gluon.jit
+def where_kept(
+    x: gl.tensor, like: gl.tensor, rule: Rule, rows: Rows, first_column: gl.tensor, BY_KEYS: gl.constexpr
+) -> gl.tensor:
+    """x, and 0 where dropout drops a weight of this tile."""
+    if rule.dropout is not None:
+        sequence, head = rows.tile.sequence, rows.tile.head
+        by_row = draw(rule.dropout, BY_KEYS, sequence, head, rows.first, row_numbers(like)[:, None])
+        by_column = draw(rule.dropout, not BY_KEYS, sequence, head, first_column, column_numbers(like)[None, :])
+        x = ptx.zero_below(x, by_row * by_column, rule.dropout.threshold)
+    return x
 
 
 @gluon.jit

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewise._backends.common.statistics import INFINITY, LOWEST
+from tilewise._backends.common.rule import Rule, in_base_2
+from tilewise._backends.common.statistics import INFINITY, LOWEST, close_rows
 from tilewise._backends.hopper import ptx
 from tilewise._backends.hopper.pipeline import ROWS, accumulator_layout
 from tilewise._backends.hopper.scoring import FUSED_LIMIT, per_row
@@ -102,6 +103,16 @@ def catch_up(state: Softmax, added: gl.tensor) -> tuple:
     correction = ((127 - rise) << 23).to(gl.float32, bitcast=True)
     weights, lane_sums = state.weights * correction[:, None], state.lane_sums * per_row(correction, added)
     return Softmax(weights, state.row_max + rise.to(gl.float32), lane_sums), correction
+
+
+@gluon.jit
+def finish_rows(row_max: gl.tensor, row_sum: gl.tensor, rule: Rule, sequence: gl.tensor, head: gl.tensor) -> tuple:
+    """The factor that each row's output still needs, and its final maximum and sum."""
+    sink = None if rule.sinks is None else in_base_2(rule.sinks, sequence, head)
+    factors, row_max, row_sum = close_rows(row_max, row_sum, sink)
+    if rule.dropout is not None:
+        factors *= rule.dropout.keep_scale
+    return factors, row_max, row_sum
 
 
 @gluon.jit

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewise._backends.portable.memory import padded
+from tilewise._backends.portable.tiles import table_width
 from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors
 
 MAX_HEAD_DIM = 256
@@ -43,8 +44,8 @@ FORWARD_FP8 = {
     192: QueryTile(3, 64, 3, 3, overlap=True),
     256: QueryTile(2, 64, 3, 2, overlap=True),
 }
-# Up to head dim 64, short sequences are bound by fetching instructions, and half the block is half the code.
-FORWARD_FEW_KEYS, _FEW_KEYS = QueryTile(3, 64, 6, 6, 2), 1024
+# Up to head dim 64, the short kernel is the faster one while a query sees no more keys than this.
+SHORT, SHORT_KEYS = QueryTile(1, 64, 2, 2), 640
 _TILE_BYTES = 224 << 10
 QUERY_SWEEP = {64: QueryTile(2, 128, 4, 4), 128: QueryTile(2, 128, 2, 2), 256: QueryTile(2, 64, 2, 1)}
 
@@ -93,26 +94,32 @@ class KeyConfig(Dims):
     key_slots: int
 
 
-def table_width(problem: Problem) -> int:
-    return padded(max(problem.qk_dim, problem.v_dim), 64)
-
-
 def _forward_row(problem: Problem) -> int:
     if problem.qk_dim > 128 >= problem.v_dim:
         return 192
     return 96 if 64 < problem.v_dim <= problem.qk_dim <= 96 else table_width(problem)
 
 
-def forward_configs(problem: Problem, tensors: Tensors) -> list[QueryConfig]:
-    """This call's, and then any other that a call of another length would get."""
+def may_be_short(problem: Problem) -> bool:
+    """Whether the short kernel would take this call at some length."""
+    return table_width(problem) == 64 and not problem.ragged
+
+
+def is_short(problem: Problem) -> bool:
+    """Judged by the middle query."""
+    diagonal = problem.k_length - problem.q_length // 2
+    seen = min(diagonal + problem.right, problem.k_length) - max(diagonal - problem.left, 0)
+    return may_be_short(problem) and seen <= SHORT_KEYS
+
+
+def short_config(problem: Problem, tensors: Tensors) -> QueryConfig:
+    dims = _dims(problem, padded(problem.qk_dim, 32), padded(problem.v_dim, 32), tensors.q.dtype in FP8_DTYPES)
+    return _query_config(dims, SHORT, False, 0)
+
+
+def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
     table = FORWARD_FP8 if tensors.q.dtype in FP8_DTYPES else FORWARD if problem.page_size is None else FORWARD_PAGED
-    tiles = [table[_forward_row(problem)]]
-    if table_width(problem) == 64 and not problem.ragged:
-        tiles.insert(0 if problem.k_length <= _FEW_KEYS else 1, FORWARD_FEW_KEYS)
-    return [_forward_config(problem, tensors, tile) for tile in tiles]
-
-
-def _forward_config(problem: Problem, tensors: Tensors, tile: QueryTile) -> QueryConfig:
+    tile = table[_forward_row(problem)]
     qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
     fp8 = tensors.q.dtype in FP8_DTYPES
     qk_bytes = qk_width * tensors.q.element_size() * (64 * tile.groups * tile.query_slots + tile.keys * tile.key_slots)
