@@ -17,7 +17,7 @@ from tilewise._problem import UNLIMITED, Problem
 COHORT = 256
 # Parts of uneven sequences do not end together. Finer ones keep the last from running alone for long.
 _FINER_WHEN_UNEVEN = tl.constexpr(4)
-_LEAST_KEYS = 256
+_LEAST_KEYS = 64
 # With batch_invariant, only a sequence's own length may decide its parts.
 _INVARIANT_PARTS, _INVARIANT_LEAST_KEYS = 32, 1024
 

@@ -87,7 +87,7 @@ class DecodeTile(NamedTuple):
 
 _DECODE = DecodeTile(16384, 4, 3, 2)
 # For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
-_HOPPER_DECODE = DecodeTile(32768, 4, 3, 1)
+_HOPPER_DECODE = DecodeTile(16384, 4, 4, 1)
 
 
 def table_width(problem: Problem) -> int:
