@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tilewise._backends import Forward
-from tilewise._backends.common.buffers import empty_in_order_of, plan_outputs
+from tilewise._backends.common.buffers import outline_of, plan_outputs
 from tilewise._backends.common.gpu import required_gpu
 from tilewise._backends.common.statistics import Fill, absent_stats, stats_argument
 from tilewise._backends.portable.decode import plan_decode
@@ -35,7 +35,7 @@ def plan_route(
     if tensors.q.dtype in FP8_DTYPES and tensors.v.dtype in FP8_DTYPES:
         # FP8 tensor cores add with about 14 bits, which loses a long sum of small weights. So P·V runs in 16 bits.
         widen = plan_widening(tensors.v, tensors.v_scale, problem.out_dtype)
-        wide = tensors._replace(v=empty_in_order_of(tensors.v, dtype=problem.out_dtype), v_scale=None)
+        wide = tensors._replace(v=outline_of(tensors.v, dtype=problem.out_dtype), v_scale=None)
         route = plan_route(problem, wide, plan_prefill, may_decode)
         return lambda tensors: route(tensors._replace(v=widen(tensors.v, tensors.v_scale), v_scale=None))
 
