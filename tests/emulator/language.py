@@ -35,12 +35,13 @@ def _where(condition, a, b):
 gl = SimpleNamespace(
     **{name: getattr(tl, name) for name in ("int8", "int32", "uint32", "int64", "float16", "float32")},
     **{f"{name}Layout": _nothing for name in ("Blocked", "Slice", "NVMMADistributed", "SwizzledShared", "DotOperand")},
+    # NumPy has none. The kernels put only exact pieces of a float32 in it.
+    bfloat16=tl.float32,
     DistributedLinearLayout=_nothing,
     NVMMASharedLayout=lambda *arguments: "swizzled",
     abs=_on_values(np.abs),
     allocate_shared_memory=Shared.allocate,
     arange=lambda start, stop, layout=None: Value(np.arange(start, stop, dtype=np.int32)),
-    broadcast=lambda a, b: map(Value, np.broadcast_arrays(raw(a), raw(b))),
     cast=lambda x, dtype: Value(x).to(dtype),
     convert_layout=lambda x, layout, assert_trivial=False: x,
     exp2=_on_values(np.exp2),
@@ -80,7 +81,7 @@ STAND_INS = {
         MBarrierLayout=_nothing,
         init=lambda cell, count: cell.barrier.start(count),
         wait=_of_program("wait"),
-        arrive=_of_program("arrive"),
+        arrive=lambda cell, pred=True: current.program.arrive(cell) if pred else None,
         expect=_of_program("arrive"),
     ),
     "tma": SimpleNamespace(store_wait=_of_program("await_stores")),
@@ -96,6 +97,7 @@ STAND_INS = {
     "ptx": SimpleNamespace(
         uniform=lambda x: x,
         pin=lambda x: x,
+        pin_index=lambda x: x,
         pin_pairs=lambda x: x,
         draw=_draw,
         signal=_of_program("signal"),

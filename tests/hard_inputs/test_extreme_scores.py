@@ -115,6 +115,14 @@ def test_scores_that_drift_over_the_keys(backend, dtype, profile):
     check_dense(backend, q, k, v, causal=True, plain=False)
 
 
+@pytest.mark.parametrize(("scale", "level"), [(0.0, 0), (1e-38, 0), (1e-20, 0), (-0.1, 0), (0.125, 700), (0.125, -720)])
+def test_gradients_of_unmasked_blocks(backend, scale, level):
+    """There the Hopper backward divides the log-sum-exp by the scale, if that is finite and it is under 2^10."""
+    q, k, v = _with_a_spare_channel(backend, 256, 256, backend.half, slice(None))
+    k[..., 0] = level
+    check_dense(backend, q, k, v, scale=scale, plain=False)
+
+
 def test_steep_alibi_far_from_the_last_block(backend):
     """Without a causal mask, an early row's last keys score hundreds below those on its diagonal."""
     slopes = torch.ones(1, device=backend.device)

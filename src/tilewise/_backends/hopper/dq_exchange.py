@@ -22,6 +22,7 @@ from tilewise._backends.hopper.pipeline import (
     barriers,
     slot_of,
 )
+from tilewise._backends.portable.rowwise import shuffle_columns
 
 # A half is this many queries by this many columns: half the rows at head dim 64, and half the columns at 128.
 HALF_SIDE = gl.constexpr(64)
@@ -61,8 +62,9 @@ def start(exchange: Exchange, turn: gl.tensor, keys: gl.shared_memory_descriptor
 
 @gluon.jit
 def stage(exchange: Exchange, dq: gl.tensor, HALF: gl.constexpr) -> None:
+    """Shuffled, each lane's columns lie side by side, and its stores are wide and free of bank conflicts."""
     tma.store_wait(0)
-    as_matrix(exchange.staging.index(HALF)).store(dq)
+    as_matrix(exchange.staging.index(HALF)).store(shuffle_columns(dq))
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ from tilewise._backends.hopper.mailbox import ticket_counter
 from tilewise._backends.hopper.prefill import REGISTERS
 from tilewise._backends.hopper.query_sweep import query_sweep_kernel
 from tilewise._backends.hopper.tiles import Dims, key_sweep_config, query_sweep_config
-from tilewise._backends.portable.rowwise import plan_cast, plan_deltas
+from tilewise._backends.portable.rowwise import SHUFFLED_RUN, plan_cast, plan_deltas
 from tilewise._backends.portable.tiles import table_width
 from tilewise._problem import Gradients, Problem, Saved, Tensors
 
@@ -32,28 +32,27 @@ def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradien
     if not is_aligned(saved.d_out):
         inner = plan_backward(problem, tensors, _with_addressable_gradient(saved), bias_gradient)
         return lambda tensors, saved: inner(tensors, _with_addressable_gradient(saved))
-    make_deltas, allocate_dq = plan_deltas(saved), allocator(tensors.q)
+    allocate_dq = allocator(tensors.q)
 
     if problem.deterministic or table_width(problem) > 128:
-        key_sweep, query_sweep = (
-            _plan_key_sweep(problem, tensors, saved, None),
-            _plan_query_sweep(problem, tensors, saved),
-        )
+        make_deltas, query_sweep = plan_deltas(saved), _plan_query_sweep(problem, tensors, saved)
+        key_sweep = _plan_key_sweep(problem, tensors, saved, None)
 
         def run_apart(tensors: Tensors, saved: Saved) -> Gradients:
-            deltas = make_deltas(saved)
+            deltas = make_deltas(saved, None)
             dk, dv = key_sweep(tensors, saved, deltas, None)
             return Gradients(query_sweep(tensors, saved, deltas, allocate_dq()), dk, dv, None, deltas)
 
         return run_apart
 
-    allocate_sum = allocator(tensors.q, -(-problem.qk_dim // 4) * 4, torch.float32)
+    allocate_sum = allocator(tensors.q, problem.qk_dim + -problem.qk_dim % SHUFFLED_RUN.value, torch.float32)
     sum_outline = allocate_sum(device="meta")
-    fused_sweep = _plan_key_sweep(problem, tensors, saved, sum_outline)
-    cast = plan_cast(sum_outline, outline_of(tensors.q), problem.device)
+    make_deltas, fused_sweep = plan_deltas(saved, sum_outline), _plan_key_sweep(problem, tensors, saved, sum_outline)
+    cast = plan_cast(sum_outline, outline_of(tensors.q), problem.device, shuffled=True)
 
     def run_fused(tensors: Tensors, saved: Saved) -> Gradients:
-        deltas, dq_sum = make_deltas(saved), allocate_sum().zero_()
+        dq_sum = allocate_sum()
+        deltas = make_deltas(saved, dq_sum)
         dk, dv = fused_sweep(tensors, saved, deltas, dq_sum)
         return Gradients(cast(dq_sum, allocate_dq(), float(problem.scale), None), dk, dv, None, deltas)
 

@@ -17,7 +17,7 @@ from tilewise._backends.common.schedule import Schedule, Tile
 from tilewise._backends.common.statistics import Stats
 from tilewise._backends.common.versions import given
 from tilewise._backends.common.views import View
-from tilewise._backends.hopper import dq_exchange, mailbox, ptx
+from tilewise._backends.hopper import addends, dq_exchange, mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port
 from tilewise._backends.hopper.key_tiles import Course, Stream, advance, course_of, load_key_tiles
 from tilewise._backends.hopper.mailbox import Work
@@ -32,6 +32,7 @@ from tilewise._backends.hopper.pipeline import (
     publish,
     read_cell,
     release,
+    release_if,
     slot_of,
     tile_buffers,
     tile_ring,
@@ -87,6 +88,7 @@ def key_sweep_kernel(
         tile_ring(q, _STREAM_SLOTS, config.rows, config.qk_width, 2),
         tile_buffers(d_out, _STREAM_SLOTS, config.rows, config.v_width),
         gl.allocate_shared_memory(gl.float32, [3 * _STREAM_SLOTS, config.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        addends.allocate(_STREAM_SLOTS, config.rows),
         cells(_STREAM_SLOTS),
     )
     exchange = None
@@ -99,7 +101,7 @@ def key_sweep_kernel(
         [
             (_worker, (work, shared, dk, dv, rule, 0, config)),
             (_worker, (work, shared, dk, dv, rule, 1, config)),
-            (load_key_tiles, (work, keys, values, stream, stats, deltas, config)),
+            (load_key_tiles, (work, keys, values, stream, stats, deltas, rule, config)),
         ],
         [4, 1],
         [240, 24],
@@ -130,8 +132,10 @@ def _worker(
         if course.steps > 0:
             first = Step(turn, held_turn, course.first_head, course.blocks.start)
             dk, dv = _sweep(dk, dv, first, tile, course, shared, rule, HALF, config)
-            held_turn += 1
-            turn += course.steps
+        last = Step(turn + course.steps - 1, held_turn, course.last_head, course.blocks.stop - 1)
+        # The last dQ needs both warpgroups. Storing first fills the wait, if the next keys have a slot of their own.
+        if config.key_slots == 1:
+            _end_sweep(last, tile, course, shared, HALF)
 
         span, first_key = tile.span, tile.rank * config.keys + HALF * ROWS % config.keys
         wanted, first_key = first_key + row_numbers(dk) < span.k_length, span.k_start + first_key
@@ -139,6 +143,10 @@ def _worker(
             store_rows(dv_view, span.kv_row, tile.head, first_key, wanted, dv, config.v_dim)
         if _makes_dk(HALF, config.keys):
             store_rows(dk_view, span.kv_row, tile.head, first_key, wanted, dk * rule.scale, config.qk_dim)
+        if config.key_slots > 1:
+            _end_sweep(last, tile, course, shared, HALF)
+        held_turn += (course.steps > 0).to(gl.int32)
+        turn += course.steps
         letter += 1
     tma.store_wait(0)
 
@@ -157,24 +165,32 @@ def _sweep(
 ) -> tuple:
     await_full(shared.k.ring, step.held_turn)
     await_full(shared.v.ring, step.held_turn)
+    last_turn = step.turn + course.steps - 1
     if not given(shared.exchange):
         for _ in range(course.steps):
-            dk, dv = _step(dk, dv, step, None, tile, course, shared, rule, HALF, config)
+            dk, dv = _step(dk, dv, step, None, last_turn, tile, course, shared, rule, HALF, config)
             step = _after(step, course)
-        release(shared.v.ring, step.held_turn)
     else:
         # dQ runs a step behind, so that neither warpgroup waits for the other's dS.
-        dk, dv = _step(dk, dv, step, None, tile, course, shared, rule, HALF, config)
+        dk, dv = _step(dk, dv, step, None, last_turn, tile, course, shared, rule, HALF, config)
         for _ in range(course.steps - 1):
             behind, step = step, _after(step, course)
-            dk, dv = _step(dk, dv, step, behind, tile, course, shared, rule, HALF, config)
-        release(shared.v.ring, step.held_turn)
-        pending_dq = dq_exchange.start(shared.exchange, step.turn, _held(shared.k, step), HALF)
-        dq_exchange.stage(shared.exchange, warpgroup_mma_wait(0, deps=[pending_dq]), HALF)
-        fence_async_shared()
-        dq_exchange.add_staged(shared.exchange, tile.span, step.head, step.block, HALF)
-    release(shared.k.ring, step.held_turn)
+            dk, dv = _step(dk, dv, step, behind, last_turn, tile, course, shared, rule, HALF, config)
     return dk, dv
+
+
+@gluon.jit
+def _end_sweep(last: Step, tile: Tile, course: Course, shared: Shared, HALF: gl.constexpr) -> None:
+    """The last step's dQ, and the keys' release."""
+    if course.steps > 0:
+        if given(shared.exchange):
+            pending_dq = dq_exchange.start(shared.exchange, last.turn, _held(shared.k, last), HALF)
+            dq = warpgroup_mma_wait(0, deps=[pending_dq])
+        release(shared.k.ring, last.held_turn)
+        if given(shared.exchange):
+            dq_exchange.stage(shared.exchange, dq, HALF)
+            fence_async_shared()
+            dq_exchange.add_staged(shared.exchange, tile.span, last.head, last.block, HALF)
 
 
 @gluon.jit
@@ -185,7 +201,7 @@ def _after(step: Step, course: Course) -> Step:
 
 @gluon.jit
 def _held(feed: Feed, step: Step) -> gl.shared_memory_descriptor:
-    return held(feed.ring, step.held_turn, step.block)
+    return held(feed.ring, step.held_turn, ptx.pin_index(step.turn))
 
 
 @gluon.jit
@@ -204,6 +220,9 @@ def _weights(
         scores = edge_scores(products * factor, rule, rows, step.block * config.rows, True, config.windowed)
         scores += stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]
         weights = gl.exp2(ptx.pin(scores) + stream.stat_slots.index(first_stat + 1).load(BY_COLUMN)[None, :])
+    elif rule.cap is None:
+        # The addends have taken the log-sum-exp off.
+        weights = gl.exp2(products * factor)
     else:
         weights = gl.exp2(gl.fma(products, factor, stream.stat_slots.index(first_stat).load(BY_COLUMN)[None, :]))
     return weights, cap_slope
@@ -215,6 +234,7 @@ def _step(
     dv: gl.tensor,
     step: Step,
     behind: Step,
+    last_turn: gl.tensor,
     tile: Tile,
     course: Course,
     shared: Shared,
@@ -229,15 +249,17 @@ def _step(
     slot, queries = slot_of(stream.ring, step.turn), acquire(stream.ring, step.turn)
     d_out = as_matrix(stream.d_out_slots.index(slot))
     pending_products = start_scores(_mine(shared.k, step, HALF, config), queries, config.qk_first, config.qk_rest)
+    if rule.cap is None and rule.slopes is None:
+        pending_products = addends.start_adding(stream.addends, slot, addends.TO_SCORES, pending_products)
     if MAKES_DK:
-        # Starting from minus delta saves a subtraction for each score, and the registers that would hold delta.
-        values, minus_delta = _mine(shared.v, step, HALF, config), stream.stat_slots.index(slot * 3 + 2)
-        start = minus_delta if rule.dropout is None else None
-        pending_d_weights = start_scores(values, d_out, config.v_first, config.v_rest, start)
+        pending_d_weights = start_scores(_mine(shared.v, step, HALF, config), d_out, config.v_first, config.v_rest)
+        if rule.dropout is None:
+            pending_d_weights = addends.start_adding(stream.addends, slot, addends.TO_D_WEIGHTS, pending_d_weights)
     careful = ptx.uniform(read_cell(stream.careful, slot, 4)) != 0
     first_key = tile.rank * config.keys + HALF * ROWS % config.keys
     rows = Rows(Tile(tile.sequence, step.head, tile.rank, tile.span), course.band, first_key)
-    products = warpgroup_mma_wait((2 if config.v_rest else 1) if MAKES_DK else 0, deps=[pending_products])
+    LATER_GROUPS: gl.constexpr = (2 if config.v_rest else 1) + (1 if rule.dropout is None else 0) if MAKES_DK else 0
+    products = warpgroup_mma_wait(LATER_GROUPS, deps=[pending_products])
     weights, cap_slope = _weights(products, careful, rows, step, stream, rule, config)
 
     if rule.dropout is not None:
@@ -245,7 +267,8 @@ def _step(
     if MAKES_DK:
         d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
         if rule.dropout is not None:
-            d_weights = gl.fma(d_weights, factors, minus_delta.load(gl.SliceLayout(0, weights.type.layout))[None, :])
+            minus_delta = stream.stat_slots.index(slot * 3 + 2).load(gl.SliceLayout(0, weights.type.layout))
+            d_weights = gl.fma(d_weights, factors, minus_delta[None, :])
         d_products = ptx.as_operand(weights * cap_slope * d_weights, dk, queries.dtype)
     if MAKES_DV:
         if rule.dropout is not None:
@@ -253,9 +276,12 @@ def _step(
         weights = ptx.as_operand(weights, dv, queries.dtype)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
     if behind is not None:
-        pending_dq = dq_exchange.start(shared.exchange, behind.turn, _held(shared.k, step), HALF)
+        pending_dq = dq_exchange.start(shared.exchange, ptx.pin_index(behind.turn), _held(shared.k, step), HALF)
     if MAKES_DK:
-        pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
+        pending_dk = warpgroup_mma(
+            d_products, as_matrix(stream.ring.slots.index(ptx.pin_index(slot))), dk, is_async=True
+        )
+    release_if(shared.v.ring, step.held_turn, step.turn == last_turn)
     if given(shared.exchange):
         dq_exchange.share(shared.exchange, step.turn, d_products, HALF)
         if behind is not None:

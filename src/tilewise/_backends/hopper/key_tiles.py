@@ -4,37 +4,46 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from tilewise._backends.common.blocks import Band, Blocks, band_of_queries, visible_blocks
+from tilewise._backends.common.rule import Rule
 from tilewise._backends.common.schedule import Tile, ticket_count, tile_of
-from tilewise._backends.common.statistics import Stats, load_stats, row_index
+from tilewise._backends.common.statistics import INFINITY, Stats, load_stats, row_index
 from tilewise._backends.common.versions import sync_partition
-from tilewise._backends.hopper import mailbox
+from tilewise._backends.hopper import addends, mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port, origin
 from tilewise._backends.hopper.mailbox import Work
 from tilewise._backends.hopper.pipeline import Ring, await_empty, fill, load_tile, slot_of, write_cell
 from tilewise._backends.hopper.query_tiles import Feed
-from tilewise._backends.hopper.scoring import any_huge
+from tilewise._backends.hopper.scoring import FUSED_LIMIT
+
+# A log-sum-exp that goes through the product is rounded a few more times than one that is subtracted afterwards.
+_ADDEND_LIMIT = gl.constexpr(FUSED_LIMIT.value / 8)
 
 
 class Stream(NamedTuple):
-    """A slot holds a block of q (in the ring), of dO, of its row statistics negated, and whether it needs care."""
+    """A slot holds a block of q (in the ring) and of dO, and whether it needs care.
+
+    It holds the row statistics twice, negated: as three rows of float32, and as addends.
+    """
 
     q: Port
     d_out: Port
     ring: Ring
     d_out_slots: Any
     stat_slots: Any
+    addends: Any
     careful: Any
 
 
 class Course(NamedTuple):
-    """The steps of a tile: the same blocks of queries for each of `heads` heads."""
+    """The steps of a tile: the same blocks of queries for each head from the first to the last."""
 
     band: Band
     blocks: Blocks
     first_head: Any
+    last_head: Any
     steps: Any
 
 
@@ -44,7 +53,7 @@ def course_of(work: Work, tile: Tile, config: gl.constexpr) -> Course:
     band = band_of_queries(work.shape, span.q_length, span.k_length)
     blocks = visible_blocks(band, first_key, gl.minimum(first_key + config.keys, span.k_length) - 1, config.rows)
     heads = work.shape.heads // work.schedule.heads
-    return Course(band, blocks, tile.head * heads, (blocks.stop - blocks.start) * heads)
+    return Course(band, blocks, tile.head * heads, (tile.head + 1) * heads - 1, (blocks.stop - blocks.start) * heads)
 
 
 @gluon.jit
@@ -55,7 +64,14 @@ def advance(course: Course, head: gl.tensor, block: gl.tensor) -> tuple:
 
 @gluon.jit
 def load_key_tiles(
-    work: Work, keys: Feed, values: Feed, stream: Stream, stats: Stats, deltas: gl.tensor, config: gl.constexpr
+    work: Work,
+    keys: Feed,
+    values: Feed,
+    stream: Stream,
+    stats: Stats,
+    deltas: gl.tensor,
+    rule: Rule,
+    config: gl.constexpr,
 ) -> None:
     total, ticket = ticket_count(work.schedule, work.shape, config.keys, True), gl.program_id(0)
     letter, held_turn, turn = 0, 0, 0
@@ -64,11 +80,14 @@ def load_key_tiles(
         mailbox.post(work, letter, mailbox.FRESH, ticket, tile)
         course = course_of(work, tile, config)
         head, block = course.first_head, course.blocks.start
+        kv_head = head // work.shape.group
         for step in range(course.steps):
-            _fill_stream(work, stream, turn + step, stats, deltas, tile, course.blocks, head, block, config)
+            _fill_stream(work, stream, turn + step, stats, deltas, tile, course.blocks, head, block, rule, config)
+            # In the order in which the last tile lets go of their slots.
+            if step == (0 if config.key_slots > 1 else gl.minimum(course.steps - 1, 1)):
+                _fill_held(keys, held_turn, tile, kv_head, config)
             if step == 0:
-                _fill_held(keys, held_turn, tile, head // work.shape.group, config)
-                _fill_held(values, held_turn, tile, head // work.shape.group, config)
+                _fill_held(values, held_turn, tile, kv_head, config)
             head, block = advance(course, head, block)
         held_turn += (course.steps > 0).to(gl.int32)
         turn += course.steps
@@ -94,6 +113,7 @@ def _fill_stream(
     blocks: Blocks,
     head: gl.tensor,
     block: gl.tensor,
+    rule: Rule,
     config: gl.constexpr,
 ) -> None:
     """Statistics go through registers, not TMA: they need no alignment that way, and absent rows get their +inf."""
@@ -101,14 +121,19 @@ def _fill_stream(
     lane = gl.arange(0, config.rows, gl.BlockedLayout([1], [32], [1], [0]))
     row_stats = load_stats(stats, deltas, row_index(work.shape, span, head, first) + lane, lane < span.q_length - first)
     ragged_keys = (tile.rank + 1) * config.keys > span.k_length
-    careful = any_huge(row_stats[0]) | ragged_keys | (block < blocks.whole_start) | (block >= blocks.whole_stop)
+    unscaled_lse = row_stats[0] * (1.0 / rule.factor)
+    moderate = (gl.abs(row_stats[0]) < _ADDEND_LIMIT) & (gl.abs(unscaled_lse) < INFINITY)
+    careful = ptx.uniform(gl.max(gl.where(moderate, 0, 1), 0)) != 0
+    careful |= ragged_keys | (block < blocks.whole_start) | (block >= blocks.whole_stop)
 
     slot = slot_of(stream.ring, turn)
     await_empty(stream.ring, turn)
     # The workers add them, so they are negated here, once.
     for index in gl.static_range(3):
         stream.stat_slots.index(slot * 3 + index).store(-row_stats[index])
+    addends.write(stream.addends, slot, gl.where(careful, 0.0, -unscaled_lse), -row_stats[2])
     write_cell(stream.careful, slot, careful.to(gl.int32))
+    fence_async_shared()
     sync_partition()
     full = stream.ring.full.index(slot)
     mbarrier.expect(full, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)

@@ -81,6 +81,12 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 
 
 @gluon.jit
+def release_if(ring: Ring, turn: gl.tensor, condition: gl.tensor) -> None:
+    """Without a branch, which would make ptxas spill the operands of the products in flight."""
+    mbarrier.arrive(ring.empty.index(slot_of(ring, turn)), pred=condition)
+
+
+@gluon.jit
 def as_matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     return tile.reshape([tile.shape[2], tile.shape[3]])
 
@@ -92,12 +98,12 @@ def acquire(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def held(ring: Ring, turn: gl.tensor, block: gl.tensor) -> gl.shared_memory_descriptor:
+def held(ring: Ring, turn: gl.tensor, step: gl.tensor) -> gl.shared_memory_descriptor:
     """A tile that stays while a loop runs over blocks.
 
-    The shifted block is always 0. Without it, every wgmma descriptor of the tile leaves the loop, and spills.
+    The shifted step is always 0. Without it, every wgmma descriptor of the tile leaves the loop, and spills.
     """
-    return as_matrix(ring.slots.index(slot_of(ring, turn) + (block >> 30)))
+    return as_matrix(ring.slots.index(slot_of(ring, turn) + (step >> 30)))
 
 
 @gluon.jit

@@ -9,27 +9,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tilewise._backends.hopper import ptx
 from tilewise._backends.hopper.pipeline import ROWS, accumulator_layout
 from tilewise._backends.hopper.scoring import per_row
 
 
 @gluon.jit
 def start_scores(
-    rows: gl.shared_memory_descriptor,
-    columns: gl.shared_memory_descriptor,
-    FIRST: gl.constexpr,
-    REST: gl.constexpr,
-    addends: gl.shared_memory_descriptor = None,
+    rows: gl.shared_memory_descriptor, columns: gl.shared_memory_descriptor, FIRST: gl.constexpr, REST: gl.constexpr
 ) -> gl.base_value:
-    """`rows` times the transpose of `columns`, plus an addend for each column if there are any."""
+    """`rows` times the transpose of `columns`."""
     COUNT: gl.constexpr = columns.shape[0]
     start = gl.zeros([ROWS, COUNT], gl.float32, accumulator_layout(COUNT, rows.dtype.primitive_bitwidth))
-    if addends is not None:
-        start, _ = gl.broadcast(addends.load(gl.SliceLayout(0, start.type.layout))[None, :], start)
-        start = ptx.pin(start)
     a, b = piece_of(rows, 0, FIRST), piece_of(columns, 0, FIRST).permute([1, 0])
-    pending = warpgroup_mma(a, b, start, use_acc=addends is not None, is_async=True)
+    pending = warpgroup_mma(a, b, start, use_acc=False, is_async=True)
     if REST:
         a_rest, b_rest = piece_of(rows, FIRST, REST), piece_of(columns, FIRST, REST).permute([1, 0])
         pending = warpgroup_mma(a_rest, b_rest, pending, is_async=True)

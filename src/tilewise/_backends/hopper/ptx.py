@@ -66,6 +66,15 @@ def pin(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pin_index(x: gl.tensor) -> gl.tensor:
+    """Keeps what follows from x from being computed before this point.
+
+    Triton 3.9 would make the descriptors of several products at once, and they do not fit the uniform registers.
+    """
+    return gl.inline_asm_elementwise("", "=r,0", [x], gl.int32, False, 1)
+
+
+@gluon.jit
 def pin_pairs(x: gl.tensor) -> gl.tensor:
     """Likewise for 16 bits."""
     return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)

@@ -56,7 +56,7 @@ class KeyTile(NamedTuple):
     key_slots: int
 
 
-KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 2), 256: KeyTile(64, 64, 1)}
+KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1), 256: KeyTile(64, 64, 1)}
 
 
 @dataclass(frozen=True)

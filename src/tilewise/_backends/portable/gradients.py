@@ -29,7 +29,7 @@ def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradien
     bias_sweep = _plan_bias_sweep(problem, tensors) if bias_gradient else None
 
     def run(tensors: Tensors, saved: Saved) -> Gradients:
-        deltas, rule = make_deltas(saved), make_rule(tensors)
+        deltas, rule = make_deltas(saved, None), make_rule(tensors)
         views = [View(tensor, *rest) for tensor, rest in zip((*tensors[:3], saved.d_out), strides, strict=True)]
         inputs = Inputs._make([*views, stats_argument(saved.stats), deltas])
         dk, dv = key_sweep(tensors, inputs, rule)
