@@ -29,6 +29,7 @@ DETAILS = """"ID","Kernel Name","Section Name","Metric Name","Rule Name","Rule T
 "0","attend","Occupancy","Block Limit SM",
 "0","attend","Occupancy","","TheoreticalOccupancy","OPT","Few warps,  limited by registers."
 "0","attend","WarpStateStats","","CPIStall","INF","See another page."
+"0","attend","WarpStateStats","","CPIStall","WRN","The optional metric smsp__pcsamp_sample_count could not be found."
 """
 
 

@@ -86,7 +86,10 @@ def parse_advice(details_page: str) -> dict[str, list[dict[str, str]]]:
         rule = row.get("Rule Name")
         # Apart from the overall bottleneck, its notes of type INF only point to other pages.
         if rule and (row["Rule Type"] != "INF" or rule == "SOLBottleneck"):
-            advice.setdefault(row["ID"], []).append({"rule": rule, "text": " ".join(row["Rule Description"].split())})
+            text = " ".join(row["Rule Description"].split())
+            # This one is about Nsight's own settings, not the kernel.
+            if not text.startswith("The optional metric"):
+                advice.setdefault(row["ID"], []).append({"rule": rule, "text": text})
     return advice
 
 
