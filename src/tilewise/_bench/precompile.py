@@ -1,9 +1,7 @@
 """Fills the compile caches on disk from several processes, so that the process that times only loads kernels."""
 
-import multiprocessing
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +11,7 @@ import torch
 from tilewise._bench.contenders import CONTENDERS, Contender
 from tilewise._bench.errors import UserError
 from tilewise._bench.measure import run_once
+from tilewise._bench.pool import compiling_pool
 from tilewise._bench.workloads import Workload
 
 
@@ -42,7 +41,7 @@ def plan(entries: Iterable[tuple[Workload, Sequence[Contender]]]) -> list[Task]:
 
 def run(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[Task]:
     """Yields each task as it ends."""
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_keep_to_one_core)
+    pool = compiling_pool(jobs)
     try:
         for future in as_completed([pool.submit(_compile, task, device) for task in tasks]):
             yield future.result()
@@ -64,11 +63,6 @@ def _without_sizes(workload: Workload) -> Workload:
         step="forward" if workload.step == "forward" else "training",
         host=False,
     )
-
-
-def _keep_to_one_core() -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    torch.set_num_threads(1)
 
 
 def _compile(task: Task, device: torch.device) -> Task:

@@ -1,13 +1,14 @@
 """Fills Triton's cache on disk from several processes, so that this one has only to load the kernels."""
 
 import contextlib
-import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import wait
 from concurrent.futures.process import BrokenProcessPool
 
 import torch
+
+from tilewise._bench.pool import compiling_pool
 
 Call = Callable[[], object]
 
@@ -24,10 +25,7 @@ def workers(device: torch.device, most: int) -> Iterator[Callable[[Sequence[Call
     if count < 2:
         yield lambda calls: None
         return
-    # CUDA does not survive a fork, so the workers descend from a fresh process, which pays for the imports once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "triton", __name__])
-    with ProcessPoolExecutor(count, context) as pool:
+    with compiling_pool(count) as pool:
 
         def run_all(calls: Sequence[Call]) -> None:
             with contextlib.suppress(BrokenProcessPool):
