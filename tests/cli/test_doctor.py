@@ -19,6 +19,12 @@ def test_each_backend_is_checked_or_has_its_reason(tilewise):
     assert [(row["status"], len(row["errors"])) for row in others] == [("works", 2)] * 2
 
 
+@pytest.mark.hopper
+def test_every_backend_works_on_hopper(tilewise):
+    status, out, _ = tilewise("doctor --json")
+    assert (status, [row["status"] for row in json.loads(out)["backends"]]) == (0, ["works"] * 3)
+
+
 @pytest.fixture
 def only_torch(monkeypatch):
     monkeypatch.setattr(doctor, "BACKEND_MODULES", ["torch"])

@@ -1,4 +1,4 @@
-"""`tilewise profile`, with a stand-in for ncu."""
+"""`tilewise profile`, with a stand-in for ncu, and with the real one where there is a GPU."""
 
 import json
 import shutil
@@ -63,14 +63,41 @@ def test_a_missing_ncu(tilewise, monkeypatch):
 
 
 def test_the_worker_warms_up_unwatched_and_survives_a_failing_job(tmp_path, monkeypatch, capsys):
-    for owner, name in [(torch.cuda.profiler, "start"), (torch.cuda.profiler, "stop"), (torch.cuda.nvtx, "range_push")]:
+    for owner, name in [
+        (torch.cuda.profiler, "start"),
+        (torch.cuda.profiler, "stop"),
+        (torch.cuda.nvtx, "range_start"),
+    ]:
         monkeypatch.setattr(owner, name, lambda *label, name=name: print(name, *label))
-    for owner, name in [(torch.cuda, "synchronize"), (torch.cuda.nvtx, "range_pop")]:
-        monkeypatch.setattr(owner, name, lambda: None)
+    for owner, name in [(torch.cuda, "synchronize"), (torch.cuda.nvtx, "range_end")]:
+        monkeypatch.setattr(owner, name, lambda *watched: None)
     (tmp_path / "own.py").write_text("def attend(q, k, v, causal): print('call')")
     small = Workload(1, 1, 8, 8, 16)
     worker.write_jobs(tmp_path, [Job("hopper", small), Job(f"{tmp_path}/own.py:attend", small)])
     worker.run_jobs(tmp_path, "cpu")
     failure, success = json.loads((tmp_path / worker.OUTCOMES_FILE).read_text())
     assert ("cannot run this call" in failure, success) == (True, None)
-    assert capsys.readouterr().out.splitlines() == ["call", "start", "range_push tilewise_job_1", "call", "stop"]
+    assert capsys.readouterr().out.splitlines() == ["call", "start", "range_start tilewise_job_1", "call", "stop"]
+
+
+_ONLY_A_BACKWARD = """
+import torch
+kept = []
+
+def attend(q, k, v, causal):
+    if not kept:
+        kept.extend([q.requires_grad_(), q.exp()])
+    torch.autograd.grad(kept[1], kept[0], k, retain_graph=True)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(shutil.which("ncu") is None, reason="needs Nsight Compute")
+def test_real_counters_go_to_their_own_target_from_any_thread(tilewise, tmp_path):
+    (tmp_path / "own.py").write_text(_ONLY_A_BACKWARD)
+    status, out, err = tilewise("profile exp2 own.py:attend --shape 1,8,1024,64 --json")
+    assert status == 0, err
+    rung, backward = (row["counters"] for row in json.loads(out)["rows"])
+    assert (rung["kernels"], backward["kernels"]) == (1, 1)
+    assert rung["busy"]["tensor"] > 1 > backward["busy"]["tensor"]
+    assert rung["hbm_read"] >= 3 * 8 * 1024 * 64 * 2

@@ -53,6 +53,15 @@ def test_the_fastest_tile_is_saved_beside_other_gpus_and_then_used(tilewise, inv
     assert "64 queries by 128 keys" in tile_in_use(device)
 
 
+@pytest.mark.gpu
+def test_a_real_search_times_its_tiles_and_leaves_the_best_in_use(tilewise, device):
+    status, out, _ = tilewise(f"{TUNE} --rounds 1 --json")
+    (row,) = json.loads(out)["rows"]
+    assert status == 0
+    assert sum(trial["ms"] is not None for trial in row["tried"]) > 3
+    assert "{} queries by {} keys".format(*row["after"]) in tile_in_use(device)
+
+
 def test_a_fast_tile_that_is_wrong_is_not_saved(tilewise, invented_times, monkeypatch):
     monkeypatch.setattr(library, "attention", lambda q, k, v, **options: torch.zeros_like(q))
     status, out, err = tilewise(TUNE)

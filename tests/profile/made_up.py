@@ -8,7 +8,7 @@ from tilewise import ladder
 from tilewise._profile import climb, counters, fp8_errors
 from tilewise._profile.workload import parse_workload
 
-RANGE_COLUMN = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
+RANGE_COLUMN = "Id:Domain:Start/Stop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
 TENSOR = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
 METRICS = dict.fromkeys(counters.METRICS, 10) | {
     "gpu__time_duration.sum": "1,000,000",

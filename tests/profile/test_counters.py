@@ -5,7 +5,7 @@ from tilewise._profile import counters, verdict
 
 
 def test_a_calls_kernels_are_summed_and_weighted_by_time():
-    page = raw_page((None, {}), (11, {}), (None, {"gpu__time_duration.sum": 3e6, TENSOR: 10}), (1, {}))
+    page = raw_page((None, {}), (11, {}), (11, {"gpu__time_duration.sum": 3e6, TENSOR: 10}), (1, {}))
     kernels = counters.parse_kernels(page)
     assert [kernel.job for kernel in kernels] == [11, 11, 1]
     found = counters.summarise(kernels[:2])

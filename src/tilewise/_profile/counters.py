@@ -68,14 +68,11 @@ class Kernel(NamedTuple):
 
 def parse_kernels(raw_page: str) -> list[Kernel]:
     """From `ncu --csv --page raw --print-units base`, which has a row of units and then a row for each kernel."""
-    kernels, job = [], None
+    kernels = []
     for row in _rows(raw_page):
-        # A kernel that another thread launches, as a backward pass does, is in no range. It goes with the one before.
         if found := re.search(rf"{RANGE_PREFIX}(\d+)", " ".join(row.values())):
-            job = int(found[1])
-        if job is not None:
             numbers = {name: value for name, cell in row.items() if (value := _number(cell)) is not None}
-            kernels.append(Kernel(row["ID"], row["Kernel Name"], job, numbers))
+            kernels.append(Kernel(row["ID"], row["Kernel Name"], int(found[1]), numbers))
     return kernels
 
 

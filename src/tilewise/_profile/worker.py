@@ -31,12 +31,13 @@ def _run_watched(job: Job, number: int, device: str) -> None:
     # Between its passes the profiler saves and restores all allocated memory, and that includes the allocator's cache.
     torch.cuda.empty_cache()
     torch.cuda.profiler.start()
-    torch.cuda.nvtx.range_push(f"{RANGE_PREFIX}{number}")
+    # Unlike a pushed range, this one covers all threads. Autograd launches from a thread of its own.
+    watched = torch.cuda.nvtx.range_start(f"{RANGE_PREFIX}{number}")
     try:
         call()
         torch.cuda.synchronize()
     finally:
-        torch.cuda.nvtx.range_pop()
+        torch.cuda.nvtx.range_end(watched)
         torch.cuda.profiler.stop()
 
 
