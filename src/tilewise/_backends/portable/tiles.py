@@ -87,7 +87,11 @@ class DecodeTile(NamedTuple):
 
 _DECODE = DecodeTile(16384, 4, 3, 2)
 # For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
-_HOPPER_DECODE = DecodeTile(16384, 4, 4, 1)
+_HOPPER_DECODE = DecodeTile(32768, 4, 3, 1)
+# Half the block lets one short sequence fill the GPU. In a batch it is up to 20% slower.
+_HOPPER_DECODE_ALONE = DecodeTile(16384, 4, 4, 1)
+# Looking pages up takes two stages, and at three only one block is in flight.
+_HOPPER_DECODE_PAGED = DecodeTile(16384, 4, 5, 2)
 
 
 def table_width(problem: Problem) -> int:
@@ -111,8 +115,7 @@ def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Confi
 def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Config, dict[str, Any], int]:
     """Likewise for the decode kernel, with the number of programs to aim for on each processor."""
     width, float32 = table_width(problem), tensors.q.dtype == torch.float32
-    plain = tensors.k.dtype in HALF_DTYPES and problem.page_size is None
-    tile = _HOPPER_DECODE if plain and required_gpu(problem.device).capability == 90 else _DECODE
+    tile = _decode_tile(problem, tensors)
     # Tensor cores take 16 rows whether they are used or not. Exact fp32 runs without them, and pays for each row.
     least_rows = 1 if float32 and _precision() == "ieee" else 16
     most_rows = 16 if float32 else max(16, min(64, 8192 // width))
@@ -120,6 +123,15 @@ def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Conf
     keys = min(max(tile.block_bytes // (width * (4 if float32 else tensors.k.element_size())), 16), tile.most_keys)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return _config(problem, tensors, rows, keys), options, tile.programs_per_processor
+
+
+def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeTile:
+    if tensors.k.dtype not in HALF_DTYPES or required_gpu(problem.device).capability != 90:
+        return _DECODE
+    alone = problem.sequences == 1 and not problem.batch_invariant
+    if problem.page_size is None:
+        return _HOPPER_DECODE_ALONE if alone else _HOPPER_DECODE
+    return _DECODE if alone else _HOPPER_DECODE_PAGED
 
 
 def _precision() -> str:
