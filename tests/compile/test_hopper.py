@@ -6,8 +6,10 @@ from tests.compile import hazards
 from tests.compile.variants import HOPPER, compile_elsewhere
 
 # The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
-# each step, and with every option on at once, some of its scores.
-_SPILLS_ALLOWED = {("64", "key_sweep_kernel"): 16, ("128", "key_sweep_kernel"): 4, ("options", "key_sweep_kernel"): 64}
+# each step, and with dropout or every other option on, some of its scores.
+_SPILLS_ALLOWED = {
+    (call, "key_sweep_kernel"): count for call, count in {"64": 4, "128": 4, "dropout": 24, "options": 64}.items()
+}
 
 
 @pytest.fixture(scope="module")

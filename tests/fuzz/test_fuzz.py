@@ -40,7 +40,7 @@ def _targets():
         f"{call}-{name}": (backend, call, None)
         for name, backend in CPU_BACKENDS.items()
         for call in CASES
-        if not backend.simulated or call in ("dense", "packed", "cached")
+        if not backend.simulated or call == "dense" or (call in ("packed", "cached") and not backend.dense_only)
     }
 
 

@@ -32,6 +32,7 @@ class Backend:
     name: str | None
     device: torch.device
     context: Callable = contextlib.nullcontext
+    dense_only: bool = False
 
     @property
     def simulated(self):
@@ -82,10 +83,16 @@ class Backend:
     def attention(self, *arguments, **options):
         return tilewise.attention(*arguments, **options, backend=self.name)
 
+    def _skip_if_dense_only(self):
+        if self.dense_only:
+            pytest.skip("it differs from another backend only in dense calls")
+
     def varlen_attention(self, *arguments, **options):
+        self._skip_if_dense_only()
         return tilewise.varlen_attention(*arguments, **options, backend=self.name)
 
     def cached_attention(self, q, k_cache, *arguments, **options):
+        self._skip_if_dense_only()
         try:
             return tilewise.cached_attention(q, k_cache, *arguments, **options, backend=self.name)
         except ValueError as error:
@@ -112,7 +119,7 @@ AUTOMATIC = Backend(None, CUDA if HAS_GPU else CPU)
 CPU_BACKENDS = {"torch": Backend("torch", CPU), "triton": Backend("triton", CPU)}
 if not HAS_GPU:
     CPU_BACKENDS["emulated"] = Backend("hopper", CPU, emulated_hopper)
-    CPU_BACKENDS["emulated-persistent"] = Backend("hopper", CPU, functools.partial(never_short, emulated_hopper))
+    CPU_BACKENDS["emulated-persistent"] = Backend("hopper", CPU, functools.partial(never_short, emulated_hopper), True)
 
 # Every entry here runs every test that takes `backend`.
 BACKENDS = [
@@ -125,7 +132,7 @@ BACKENDS = [
         ]
     ),
     pytest.param(Backend("hopper", CUDA), id="hopper", marks=pytest.mark.hopper),
-    pytest.param(Backend("hopper", CUDA, never_short), id="hopper-persistent", marks=pytest.mark.hopper),
+    pytest.param(Backend("hopper", CUDA, never_short, True), id="hopper-persistent", marks=pytest.mark.hopper),
 ]
 
 

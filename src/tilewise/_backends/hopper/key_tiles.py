@@ -14,7 +14,15 @@ from tilewise._backends.common.versions import sync_partition
 from tilewise._backends.hopper import addends, mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port, origin
 from tilewise._backends.hopper.mailbox import Work
-from tilewise._backends.hopper.pipeline import Ring, await_empty, fill, load_tile, slot_of, write_cell
+from tilewise._backends.hopper.pipeline import (
+    Ring,
+    await_empty,
+    fill,
+    load_tile,
+    publish,
+    slot_of,
+    write_cell,
+)
 from tilewise._backends.hopper.query_tiles import Feed
 from tilewise._backends.hopper.scoring import FUSED_LIMIT
 
@@ -23,15 +31,16 @@ _ADDEND_LIMIT = gl.constexpr(FUSED_LIMIT.value / 8)
 
 
 class Stream(NamedTuple):
-    """A slot holds a block of q (in the ring) and of dO, and whether it needs care.
+    """A slot holds a block of dO (in the ring) and of q, and whether it needs care.
 
-    It holds the row statistics twice, negated: as three rows of float32, and as addends.
+    It holds the row statistics twice, negated: as three rows of float32, and as addends. q is read last, so if it has
+    a slot more than the ring, the ring's can be released before a step ends.
     """
 
     q: Port
     d_out: Port
     ring: Ring
-    d_out_slots: Any
+    q_slots: Any
     stat_slots: Any
     addends: Any
     careful: Any
@@ -45,6 +54,11 @@ class Course(NamedTuple):
     first_head: Any
     last_head: Any
     steps: Any
+
+
+@gluon.jit
+def q_slot(stream: Stream, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    return stream.q_slots.index((turn.to(gl.uint32) % stream.q_slots.shape[0]).to(gl.int32))
 
 
 @gluon.jit
@@ -127,7 +141,15 @@ def _fill_stream(
     careful |= ragged_keys | (block < blocks.whole_start) | (block >= blocks.whole_stop)
 
     slot = slot_of(stream.ring, turn)
+    full = stream.ring.full.index(slot)
     await_empty(stream.ring, turn)
+    # The workers are soon waiting for these, so nothing goes before them.
+    mbarrier.expect(full, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)
+    corner = origin(stream.q, span.q_row, head, span.q_start, span.q_length)
+    load_tile(stream.q.descriptor, corner, first, full, q_slot(stream, turn))
+    corner = origin(stream.d_out, span.q_row, head, span.q_start, span.q_length)
+    load_tile(stream.d_out.descriptor, corner, first, full, stream.ring.slots.index(slot))
+
     # The workers add them, so they are negated here, once.
     for index in gl.static_range(3):
         stream.stat_slots.index(slot * 3 + index).store(-row_stats[index])
@@ -135,9 +157,4 @@ def _fill_stream(
     write_cell(stream.careful, slot, careful.to(gl.int32))
     fence_async_shared()
     sync_partition()
-    full = stream.ring.full.index(slot)
-    mbarrier.expect(full, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)
-    corner = origin(stream.q, span.q_row, head, span.q_start, span.q_length)
-    load_tile(stream.q.descriptor, corner, first, full, stream.ring.slots.index(slot))
-    corner = origin(stream.d_out, span.q_row, head, span.q_start, span.q_length)
-    load_tile(stream.d_out.descriptor, corner, first, full, stream.d_out_slots.index(slot))
+    publish(stream.ring, turn)

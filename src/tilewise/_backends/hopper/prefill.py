@@ -25,8 +25,8 @@ from tilewise._problem import Problem, Tensors
 
 # The registers of each thread at launch, by warpgroups that compute. The loading warp then gives most of its up.
 REGISTERS = {2: 168, 3: 128}
-# With these, five programs of the short kernel fit an SM. That is 7% faster than four.
-_SHORT_REGISTERS = 96
+# With these, five programs of the short kernel fit an SM. That is 7% faster than four, but ALiBi would spill.
+_SHORT_REGISTERS, _SHORT_REGISTERS_WITH_ALIBI = 96, 128
 # The columns of one swizzled strip of a 16-bit tile.
 _STRIP = 64
 
@@ -67,7 +67,8 @@ def _plan_short(problem: Problem, tensors: Tensors, outline: Tensor) -> _Planned
     def arguments(t: Tensors, out: Tensor, stats: Stats) -> tuple[Any, ...]:
         return q.of(t.q), k.of(t.k), v.of(t.v), View(out, *out_strides), stats, shape, rule(t), config
 
-    launch = Launch(short_kernel, problem.device, num_warps=4, maxnreg=_SHORT_REGISTERS)
+    registers = _SHORT_REGISTERS if tensors.alibi_slopes is None else _SHORT_REGISTERS_WITH_ALIBI
+    launch = Launch(short_kernel, problem.device, num_warps=4, maxnreg=registers)
     return _Planned(launch, problem.sequences * problem.heads * triton.cdiv(problem.q_length, 64), arguments)
 
 

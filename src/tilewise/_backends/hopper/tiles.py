@@ -54,9 +54,10 @@ class KeyTile(NamedTuple):
     keys: int
     rows: int
     key_slots: int
+    query_slots: int = 2
 
 
-KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1), 256: KeyTile(64, 64, 1)}
+KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1, 3), 256: KeyTile(64, 64, 1)}
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class KeyConfig(Dims):
     keys: int
     rows: int
     key_slots: int
+    query_slots: int
 
 
 def _forward_row(problem: Problem) -> int:
