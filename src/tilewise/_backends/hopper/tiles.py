@@ -57,7 +57,7 @@ class KeyTile(NamedTuple):
     query_slots: int = 2
 
 
-KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1, 3), 256: KeyTile(64, 64, 1)}
+KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1), 256: KeyTile(64, 64, 1)}
 
 
 @dataclass(frozen=True)
