@@ -34,9 +34,8 @@ def allocate(SLOTS: gl.constexpr, QUERIES: gl.constexpr) -> Addends:
     ones = gl.allocate_shared_memory(gl.bfloat16, [2, ROWS, 16], SWIZZLED)
     owner = gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :] >> 2
     for which in gl.static_range(2):
-        ones.index(which).store(
-            gl.where(owner == which, gl.full([ROWS, 16], 1, gl.float32, LAYOUT), 0.0).to(gl.bfloat16)
-        )
+        chosen = gl.where(owner == which, gl.full([ROWS, 16], 1, gl.float32, LAYOUT), 0.0)
+        ones.index(which).store(chosen.to(gl.bfloat16))
     return Addends(slots, ones)
 
 

@@ -19,7 +19,7 @@ from tilewise._backends.common.versions import given
 from tilewise._backends.common.views import View
 from tilewise._backends.hopper import addends, dq_exchange, mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port
-from tilewise._backends.hopper.key_tiles import Course, Stream, advance, course_of, load_key_tiles, q_slot
+from tilewise._backends.hopper.key_tiles import Course, Stream, advance, course_of, load_key_tiles
 from tilewise._backends.hopper.mailbox import Work
 from tilewise._backends.hopper.pipeline import (
     ROWS,
@@ -89,7 +89,7 @@ def key_sweep_kernel(
         Port(q, slides[0]),
         Port(d_out, slides[3]),
         Ring(d_out_slots, barriers(_STREAM_SLOTS, 2), barriers(_STREAM_SLOTS, 2)),
-        tile_buffers(q, config.query_slots, config.rows, config.qk_width),
+        tile_buffers(q, _STREAM_SLOTS, config.rows, config.qk_width),
         gl.allocate_shared_memory(gl.float32, [3 * _STREAM_SLOTS, config.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         addends.allocate(_STREAM_SLOTS, config.rows),
         cells(_STREAM_SLOTS),
@@ -248,11 +248,9 @@ def _step(
     """One block of queries, and the dQ of the step `behind` it, if there is one."""
     MAKES_DK: gl.constexpr = _makes_dk(HALF, config.keys)
     MAKES_DV: gl.constexpr = _makes_dv(HALF, config.keys)
-    # dV has ended once dQ has, which starts after it.
-    RELEASES_EARLY: gl.constexpr = config.query_slots > 2 and behind is not None
     stream = shared.stream
     slot, d_out = slot_of(stream.ring, step.turn), acquire(stream.ring, step.turn)
-    queries = as_matrix(q_slot(stream, step.turn))
+    queries = as_matrix(stream.q_slots.index(slot))
     pending_products = start_scores(_mine(shared.k, step, HALF, config), queries, config.qk_first, config.qk_rest)
     if rule.cap is None and rule.slopes is None:
         pending_products = addends.start_adding(stream.addends, slot, addends.TO_SCORES, pending_products)
@@ -263,6 +261,7 @@ def _step(
     careful = ptx.uniform(read_cell(stream.careful, slot, 4)) != 0
     first_key = tile.rank * config.keys + HALF * ROWS % config.keys
     rows = Rows(Tile(tile.sequence, step.head, tile.rank, tile.span), course.band, first_key)
+    # Those of dP, which may still run.
     LATER_GROUPS: gl.constexpr = (2 if config.v_rest else 1) + (1 if rule.dropout is None else 0) if MAKES_DK else 0
     products = warpgroup_mma_wait(LATER_GROUPS, deps=[pending_products])
     weights, cap_slope = _weights(products, careful, rows, step, stream, rule, config)
@@ -283,7 +282,7 @@ def _step(
     if behind is not None:
         pending_dq = dq_exchange.start(shared.exchange, ptx.pin_index(behind.turn), _held(shared.k, step), HALF)
     if MAKES_DK:
-        pending_dk = warpgroup_mma(d_products, as_matrix(q_slot(stream, ptx.pin_index(step.turn))), dk, is_async=True)
+        pending_dk = warpgroup_mma(d_products, as_matrix(stream.q_slots.index(ptx.pin_index(slot))), dk, is_async=True)
     release_if(shared.v.ring, step.held_turn, step.turn == last_turn)
     if given(shared.exchange):
         dq_exchange.share(shared.exchange, step.turn, d_products, HALF)
@@ -291,8 +290,6 @@ def _step(
             dq_exchange.stage(shared.exchange, warpgroup_mma_wait(1, deps=[pending_dq]), HALF)
         fence_async_shared()
         publish(shared.exchange.ring, step.turn)
-        if RELEASES_EARLY:
-            release(stream.ring, step.turn)
         if behind is not None:
             dq_exchange.add_staged(shared.exchange, tile.span, behind.head, behind.block, HALF)
 
@@ -302,6 +299,5 @@ def _step(
         dk, _ = warpgroup_mma_wait(0, deps=[pending_dk, d_products])
     else:
         dv, _ = warpgroup_mma_wait(0, deps=[pending_dv, weights])
-    if not RELEASES_EARLY:
-        release(stream.ring, step.turn)
+    release(stream.ring, step.turn)
     return dk, dv

@@ -14,15 +14,7 @@ from tilewise._backends.common.versions import sync_partition
 from tilewise._backends.hopper import addends, mailbox, ptx
 from tilewise._backends.hopper.descriptors import Port, origin
 from tilewise._backends.hopper.mailbox import Work
-from tilewise._backends.hopper.pipeline import (
-    Ring,
-    await_empty,
-    fill,
-    load_tile,
-    publish,
-    slot_of,
-    write_cell,
-)
+from tilewise._backends.hopper.pipeline import Ring, await_empty, fill, load_tile, publish, slot_of, write_cell
 from tilewise._backends.hopper.query_tiles import Feed
 from tilewise._backends.hopper.scoring import FUSED_LIMIT
 
@@ -33,8 +25,8 @@ _ADDEND_LIMIT = gl.constexpr(FUSED_LIMIT.value / 8)
 class Stream(NamedTuple):
     """A slot holds a block of dO (in the ring) and of q, and whether it needs care.
 
-    It holds the row statistics twice, negated: as three rows of float32, and as addends. q is read last, so if it has
-    a slot more than the ring, the ring's can be released before a step ends.
+    It holds the row statistics twice, negated: as three rows of float32, and as addends. The loading warp arrives
+    twice: as it starts the copies, and once it has written the rest.
     """
 
     q: Port
@@ -54,11 +46,6 @@ class Course(NamedTuple):
     first_head: Any
     last_head: Any
     steps: Any
-
-
-@gluon.jit
-def q_slot(stream: Stream, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    return stream.q_slots.index((turn.to(gl.uint32) % stream.q_slots.shape[0]).to(gl.int32))
 
 
 @gluon.jit
@@ -146,7 +133,7 @@ def _fill_stream(
     # The workers are soon waiting for these, so nothing goes before them.
     mbarrier.expect(full, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)
     corner = origin(stream.q, span.q_row, head, span.q_start, span.q_length)
-    load_tile(stream.q.descriptor, corner, first, full, q_slot(stream, turn))
+    load_tile(stream.q.descriptor, corner, first, full, stream.q_slots.index(slot))
     corner = origin(stream.d_out, span.q_row, head, span.q_start, span.q_length)
     load_tile(stream.d_out.descriptor, corner, first, full, stream.ring.slots.index(slot))
 

@@ -54,9 +54,9 @@ class KeyTile(NamedTuple):
     keys: int
     rows: int
     key_slots: int
-    query_slots: int = 2
 
 
+# At 128 a second slot for keys does not fit.
 KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1), 256: KeyTile(64, 64, 1)}
 
 
@@ -93,7 +93,6 @@ class KeyConfig(Dims):
     keys: int
     rows: int
     key_slots: int
-    query_slots: int
 
 
 def _forward_row(problem: Problem) -> int:
