@@ -3,6 +3,7 @@
     python scripts/time_first_call.py
 
 The time runs from importing tilewise to having the result. Importing torch and starting the device are left out.
+Where Python has no cached bytecode and may write none, as with PYTHONDONTWRITEBYTECODE, the imports take longer.
 """
 
 import argparse
