@@ -63,6 +63,7 @@ COMPILED = [
     Family("packed", "triton", BF16, (128, 128), "gradient window softcap alibi sinks dropout"),
     Family("sdpa", None, BF16, (64, 64), "gradient"),
     Family("sdpa", None, BF16, (64, 64), "mask"),
+    Family("dense", "hopper", FP16, (64, 64), "window softcap"),
     Family("dense", "hopper", FP16, (64, 64), "window softcap alibi sinks"),
     Family("dense", "triton", BF16, (64, 64), "window mask bias by-key"),
     Family("dense", "triton", FP16, (30, 7), "gradient unaligned mask bias dropout"),

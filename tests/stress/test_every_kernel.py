@@ -66,7 +66,7 @@ QUANTIZE = "portable.quantize.quantize"
 
 # Each step, the features that it needs, and kernels that it must launch.
 STEPS = {
-    "dense": (_dense, [], [DELTA, KEYS]),
+    "dense": (_dense, [], [FORWARD, DELTA, KEYS]),
     "dense long": (functools.partial(_dense, keys=1031), [], [FORWARD, KEYS]),
     "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
@@ -112,8 +112,9 @@ def test_attention_kernels(backend, launched, step):
     backend.require(*features)
     call = build()
     found = _run(backend, *call)
-    assert _named(kernels, backend.name) <= launched
-    assert (SHORT in launched) == (step == "dense" and backend.name == "hopper" and tiles.SHORT_KEYS > 0)
+    short = step == "dense" and backend.name == "hopper" and tiles.SHORT_KEYS > 0
+    assert _named([SHORT if short and kernel == FORWARD else kernel for kernel in kernels], backend.name) <= launched
+    assert (SHORT in launched) == short
     torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
 
 
