@@ -38,11 +38,11 @@ def emulated_hopper():
             return interpret(self, programs, arguments)
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
-            whole = _emulated(self.kernel.fn), [*map(_argument, arguments)]
+            body, values = _emulated(self.kernel.fn), [*map(_argument, arguments)]
             if "warp_specialize" in self.kernel.fn.__code__.co_names:
-                whole[0](*whole[1])
+                body(*values)
             else:
-                current.program.specialize([whole])
+                current.program.specialize([(body, values)])
         return None
 
     with (

@@ -119,7 +119,9 @@ AUTOMATIC = Backend(None, CUDA if HAS_GPU else CPU)
 CPU_BACKENDS = {"torch": Backend("torch", CPU), "triton": Backend("triton", CPU)}
 if not HAS_GPU:
     CPU_BACKENDS["emulated"] = Backend("hopper", CPU, emulated_hopper)
-    CPU_BACKENDS["emulated-persistent"] = Backend("hopper", CPU, functools.partial(never_short, emulated_hopper), True)
+    CPU_BACKENDS["emulated-persistent"] = Backend(
+        "hopper", CPU, functools.partial(never_short, emulated_hopper), dense_only=True
+    )
 
 # Every entry here runs every test that takes `backend`.
 BACKENDS = [
@@ -132,7 +134,9 @@ BACKENDS = [
         ]
     ),
     pytest.param(Backend("hopper", CUDA), id="hopper", marks=pytest.mark.hopper),
-    pytest.param(Backend("hopper", CUDA, never_short, True), id="hopper-persistent", marks=pytest.mark.hopper),
+    pytest.param(
+        Backend("hopper", CUDA, never_short, dense_only=True), id="hopper-persistent", marks=pytest.mark.hopper
+    ),
 ]
 
 
