@@ -15,11 +15,11 @@ import re
 import sys
 from pathlib import Path
 
-from tilewise._bench import results
-from tilewise._bench.errors import UserError
-from tilewise._bench.report import Table
-from tilewise._cli import output
-from tilewise._profile import climb, plots, tables, verdict
+from tilewise._tools.bench import results
+from tilewise._tools.bench.errors import UserError
+from tilewise._tools.bench.report import Table
+from tilewise._tools.cli import output
+from tilewise._tools.profile import climb, plots, tables, verdict
 from tilewise.ladder._catalog import look_up
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -11,7 +11,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if missing:
         print(f"error: the command line needs {' and '.join(missing)}; pip install 'tilewise[cli]'", file=sys.stderr)
         return 1
-    from tilewise._cli.app import run
+    from tilewise._tools.cli.app import run
 
     return run(sys.argv[1:] if arguments is None else arguments)
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tilewise._backends import Append, Backend, Backward, BuildError, Forward, Quantize, empty
 from tilewise._checks import check_new_tokens, describe
+from tilewise._kernels import Append, Backend, Backward, BuildError, Forward, Quantize, empty
 from tilewise._problem import NewTokens, Options, Problem, Saved, Tensors
 
 # In order of preference.
-BACKEND_MODULES = {"hopper": "hopper.backend", "triton": "portable.backend", "torch": "pytorch.backend"}
+BACKEND_MODULES = {"hopper": "sm90.backend", "triton": "portable.backend", "torch": "pytorch.backend"}
 _MAX_PLANS = 2048
 
 _Plan = TypeVar("_Plan", bound=Callable[..., Any])
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 def load_backend(name: str) -> Backend | str:
     """The backend, or why it cannot be imported. Only `torch` works without Triton."""
     try:
-        return cast(Backend, importlib.import_module(f"tilewise._backends.{BACKEND_MODULES[name]}"))
+        return cast(Backend, importlib.import_module(f"tilewise._kernels.{BACKEND_MODULES[name]}"))
     except (ImportError, AttributeError) as error:
         return f"it needs Triton 3.6 or later ({error})"
 

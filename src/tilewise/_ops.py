@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewise import _dispatch
-from tilewise._backends.common.buffers import empty_in_order_of, quantized_buffers
 from tilewise._checks import check_new_tokens, describe
+from tilewise._kernels.shared.buffers import empty_in_order_of, quantized_buffers
 from tilewise._problem import LOG2_E, NO_STATS, TRAINING_STATS, NewTokens, Options, Saved, Tensors
 
 _TENSOR_COUNT = len(Tensors._fields)

@@ -14,7 +14,7 @@ from tests.support.backends import CPU, CUDA, Backend
 from tests.support.memory import GuardBands, assert_same_bits
 from tests.support.oracle import compare
 from tilewise import _dispatch
-from tilewise._backends import BuildError
+from tilewise._kernels import BuildError
 
 
 def test_explain_names_the_backend_insisted_on(backend):

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.memory import assert_same_bits
 from tests.support.oracle import check_dense, check_packed, next_dropout_factors, results_of
-from tilewise._backends.common.dropout import FIXED_BITS, every_place
+from tilewise._kernels.shared.dropout_mask import FIXED_BITS, every_place
 
 
 @pytest.mark.parametrize("dropout_p", [0.1, 0.9])

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import tilewise
-from tilewise._bench import records, suites
-from tilewise._bench.contenders import CONTENDERS, Contender, Selection
-from tilewise._bench.contenders.call import Call
-from tilewise._bench.measure import Settings, measure, read_bandwidth
-from tilewise._bench.workloads import Workload
+from tilewise._tools.bench import records, suites
+from tilewise._tools.bench.contenders import CONTENDERS, Contender, Selection
+from tilewise._tools.bench.contenders.call import Call
+from tilewise._tools.bench.measure import Settings, measure, read_bandwidth
+from tilewise._tools.bench.workloads import Workload
 
 CPU = torch.device("cpu")
 SMALL = Workload(2, 4, 2, 48, 48, 32, 32)
@@ -69,7 +69,7 @@ def test_a_wrong_gradient_is_found_from_a_sample_of_rows(monkeypatch, index, nam
         tensors[index].register_hook(lambda gradient: gradient * 1.2)
         return causal(*tensors)
 
-    monkeypatch.setattr("tilewise._bench.checking._MAX_SCORES", 1000)
+    monkeypatch.setattr("tilewise._tools.bench.checking._MAX_SCORES", 1000)
     record = run(replace(SMALL, step="backward"), contender(spoiled))
     assert record.outcomes["tilewise"].status == records.OK
     assert f"a row of {name} is off" in record.outcomes["other"].reason

@@ -2,9 +2,9 @@ import io
 
 import pytest
 
-from tilewise._bench import plots, records, suites
-from tilewise._bench.contenders import CONTENDERS
-from tilewise._bench.records import Outcome, Record, Run
+from tilewise._tools.bench import plots, records, suites
+from tilewise._tools.bench.contenders import CONTENDERS
+from tilewise._tools.bench.records import Outcome, Record, Run
 
 
 def made_up_run(suite):

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import tilewise
-from tilewise._bench import precompile, suites
-from tilewise._bench.contenders import CONTENDERS
-from tilewise._bench.measure import run_once
-from tilewise._bench.workloads import Workload
+from tilewise._tools.bench import precompile, suites
+from tilewise._tools.bench.contenders import CONTENDERS
+from tilewise._tools.bench.measure import run_once
+from tilewise._tools.bench.workloads import Workload
 
 
 def planned(*names):

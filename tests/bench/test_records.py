@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from tilewise._bench import records, report, results
-from tilewise._bench.errors import UserError
-from tilewise._bench.records import Outcome, Record, Run
-from tilewise._bench.workloads import Workload
+from tilewise._tools.bench import records, report, results
+from tilewise._tools.bench.errors import UserError
+from tilewise._tools.bench.records import Outcome, Record, Run
+from tilewise._tools.bench.workloads import Workload
 
 SAMPLE = Path(__file__).parent / "samples" / "bench-v1.json"
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilewise._bench import timing
+from tilewise._tools.bench import timing
 
 
 def test_rounds_are_interleaved_and_rotate_and_give_medians():

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from tilewise._bench import suites
-from tilewise._bench.contenders import CONTENDERS
-from tilewise._bench.workloads import Workload
+from tilewise._tools.bench import suites
+from tilewise._tools.bench.contenders import CONTENDERS
+from tilewise._tools.bench.workloads import Workload
 
 SQUARE = Workload(4, 32, 32, 4096, 4096, 64, 64)
 

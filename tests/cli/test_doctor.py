@@ -5,7 +5,7 @@ import pytest
 
 import tilewise as library
 from tests.cli.commands import without_gpu
-from tilewise._cli import doctor
+from tilewise._tools.cli import doctor
 
 
 @without_gpu

@@ -5,8 +5,8 @@ import pytest
 
 from tests.cli.commands import assert_one_line, without_gpu
 from tests.profile.made_up import install_ncu, ladder_result, raw_page
-from tilewise._bench import results
-from tilewise._cli import ladder as command
+from tilewise._tools.bench import results
+from tilewise._tools.cli import ladder as command
 from tilewise.ladder import _03_tiled
 
 

@@ -8,10 +8,10 @@ import torch
 
 from tests.cli.commands import assert_one_line
 from tests.profile.made_up import TENSOR, install_ncu, raw_page
-from tilewise._cli import profile
-from tilewise._profile import nsight, worker
-from tilewise._profile.targets import Job
-from tilewise._profile.workload import Workload
+from tilewise._tools.cli import profile
+from tilewise._tools.profile import nsight, worker
+from tilewise._tools.profile.targets import Job
+from tilewise._tools.profile.workload import Workload
 
 
 @pytest.fixture(autouse=True)

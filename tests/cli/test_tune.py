@@ -8,10 +8,10 @@ import torch
 
 import tilewise as library
 from tests.cli.commands import assert_one_line, without_gpu
-from tilewise._backends.portable import tiles, tuning
-from tilewise._cli import tune
-from tilewise._profile import tile_search
-from tilewise._profile.workload import Workload
+from tilewise._kernels.portable import tiles, tuning
+from tilewise._tools.cli import tune
+from tilewise._tools.profile import tile_search
+from tilewise._tools.profile.workload import Workload
 
 TUNE = "tune --shape 1,1,200,64"
 WANTED = (64, 128, 4, 2)

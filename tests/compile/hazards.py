@@ -2,7 +2,7 @@
 
 import re
 
-from tilewise._inspect import analysis, sass
+from tilewise._tools.inspect import analysis, sass
 
 _REGISTER_OPERAND = re.compile(r"GMMA\S* R\d+, R(\d+),")
 _DESTINATION = re.compile(r"^(?:@\S+ )?[A-Z][A-Z0-9_.]* (?:PT, )?R(\d+)\b")

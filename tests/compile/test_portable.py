@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.compile.variants import PORTABLE, compile_elsewhere
-from tilewise._backends.common.versions import ptxas_may_miscompile
+from tilewise._kernels.shared.versions import ptxas_may_miscompile
 
 _SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 # sm_89 has the least shared memory, and sm_90 has tiles of its own, so those two compile every call.
@@ -40,7 +40,7 @@ import os, sys
 os.environ["TRITON_INTERPRET"] = "0"
 sys.path[:0] = sys.argv[2:]
 from tests.compile.variants import dense, cached
-from tilewise._inspect.offline import kernels_behind
+from tilewise._tools.inspect.offline import kernels_behind
 if sys.argv[1] == "after":
     kernels_behind(lambda: cached(1, 128, backend="triton"), 80)
 print(kernels_behind(lambda: dense(128, backend="triton"), 80)[0].hash)

@@ -83,7 +83,7 @@ def compile_elsewhere(table, names, capability):
 
 def main(table, capability, *names):
     from tests.compile.hazards import hopper_facts
-    from tilewise._inspect.offline import kernels_behind
+    from tilewise._tools.inspect.offline import kernels_behind
 
     def facts(kernel):
         on_hopper = kernel.src.fn.is_gluon()

@@ -19,11 +19,11 @@ from tests.emulator.language import STAND_INS, current
 from tests.emulator.machine import Program, TensorMap
 from tests.emulator.values import Pointer, Value
 from tilewise import _dispatch
-from tilewise._backends.common import gpu
-from tilewise._backends.common.launch import Launch
-from tilewise._backends.common.views import Stride
-from tilewise._backends.hopper.descriptors import Descriptor
-from tilewise._backends.portable import decode
+from tilewise._kernels.portable import decode
+from tilewise._kernels.shared import gpu
+from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.views import Stride
+from tilewise._kernels.sm90.descriptors import Descriptor
 
 # Few processors, so that each program gets several tiles.
 _GPU = gpu.Gpu("emulator", 90, 3, 232448, 1 << 18)
@@ -34,7 +34,7 @@ def emulated_hopper():
     interpret, generator = Launch._first_call, random.Random(0)
 
     def launch(self, programs, arguments):
-        if not self.kernel.fn.__module__.startswith("tilewise._backends.hopper"):
+        if not self.kernel.fn.__module__.startswith("tilewise._kernels.sm90"):
             return interpret(self, programs, arguments)
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
@@ -88,7 +88,7 @@ def _scope(module_name):
 def _stand_in(member):
     if isinstance(member, tl.constexpr):
         return member.value
-    if isinstance(member, types.ModuleType) and member.__name__.startswith("tilewise._backends"):
+    if isinstance(member, types.ModuleType) and member.__name__.startswith("tilewise._kernels"):
         return types.SimpleNamespace(**_scope(member.__name__))
     if not isinstance(member, types.ModuleType) and isinstance(getattr(member, "fn", None), types.FunctionType):
         return lambda *arguments: _emulated(member.fn)(*arguments)

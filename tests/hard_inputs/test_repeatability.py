@@ -75,7 +75,7 @@ def test_dropout_when_wrapped(backend, wrap):
 
 
 def _variant_counts(step, lengths):
-    compiled = importlib.import_module("tilewise._backends.common.launch").compiled_kernels
+    compiled = importlib.import_module("tilewise._kernels.shared.launch").compiled_kernels
     counts = []
     for length in lengths:
         step(length)

@@ -1,4 +1,4 @@
-from tilewise._inspect import sass
+from tilewise._tools.inspect import sass
 
 
 def loops(*lines):

@@ -14,8 +14,8 @@ RUNGS = [name for name, entry in CATALOG.items() if entry.needs != "pytorch" and
 # Another process, because this one may have imported Triton as an interpreter.
 PROGRAM = """
 import json, sys
-from tilewise._inspect import analysis, calls, offline, sass
-from tilewise._profile.workload import Workload
+from tilewise._tools.inspect import analysis, calls, offline, sass
+from tilewise._tools.profile.workload import Workload
 
 found = {}
 for name in sys.argv[1:]:

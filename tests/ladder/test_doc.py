@@ -9,7 +9,7 @@ import pytest
 
 from tests.profile.made_up import ladder_result
 from tilewise import ladder
-from tilewise._bench import results
+from tilewise._tools.bench import results
 from tilewise.ladder._catalog import CATALOG
 
 ROOT = Path(__file__).parents[2]

@@ -5,8 +5,8 @@ import io
 import sys
 
 from tilewise import ladder
-from tilewise._profile import climb, counters, fp8_errors
-from tilewise._profile.workload import parse_workload
+from tilewise._tools.profile import climb, counters, fp8_errors
+from tilewise._tools.profile.workload import parse_workload
 
 RANGE_COLUMN = "Id:Domain:Start/Stop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
 TENSOR = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.profile.made_up import DETAILS, TENSOR, raw_page, summary
-from tilewise._profile import counters, verdict
+from tilewise._tools.profile import counters, verdict
 
 
 def test_a_calls_kernels_are_summed_and_weighted_by_time():

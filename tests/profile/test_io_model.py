@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tilewise._profile import io_model
-from tilewise._profile.workload import Workload
+from tilewise._tools.profile import io_model
+from tilewise._tools.profile.workload import Workload
 from tilewise.ladder._catalog import CATALOG
 
 N, D = 4096, 16

@@ -5,8 +5,8 @@ import pickle
 
 import torch
 
-from tilewise._profile import climb, precompile
-from tilewise._profile.workload import Workload
+from tilewise._tools.profile import climb, precompile
+from tilewise._tools.profile.workload import Workload
 
 
 def test_calls_run_elsewhere_and_one_that_fails_stops_no_other(tmp_path, monkeypatch):

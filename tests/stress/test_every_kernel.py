@@ -19,7 +19,7 @@ from tests.support.backends import CPU, Backend
 from tests.support.caches import filled_cache, paged, rotary_tables
 from tests.support.fp8 import E4M3, dequantized
 from tests.support.oracle import results_of
-from tilewise._backends.hopper import tiles
+from tilewise._kernels.sm90 import tiles
 
 HOST = Backend("torch", CPU)
 SIZES = {"heads": 2, "kv_heads": 1, "dtype": torch.float16}
@@ -54,13 +54,13 @@ def _fp8():
     return "attention", [x.to(E4M3) for x in HOST.qkv(131, 203, dim=128, **SIZES)], {"v_scale": 0.5}
 
 
-TABLE, DELTA, CAST = "common.schedule.table", "portable.rowwise.delta", "portable.rowwise.cast"
+TABLE, DELTA, CAST = "shared.schedule.table", "portable.rowwise.delta", "portable.rowwise.cast"
 FORWARD, KEYS, QUERIES = "{backend}.forward.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
-SHORT = "hopper.short.short"
+SHORT = "sm90.short.short"
 DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
 MODULES = {
     "triton": {"backend": "portable", "key_sweep": "portable.backward", "query_sweep": "portable.backward"},
-    "hopper": {"backend": "hopper", "key_sweep": "hopper.key_sweep", "query_sweep": "hopper.query_sweep"},
+    "hopper": {"backend": "sm90", "key_sweep": "sm90.key_sweep", "query_sweep": "sm90.query_sweep"},
 }
 QUANTIZE = "portable.quantize.quantize"
 
@@ -86,11 +86,11 @@ def _named(kernels, backend_name):
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the kernels that run."""
-    launch, names = pytest.importorskip("tilewise._backends.common.launch").Launch, set()
+    launch, names = pytest.importorskip("tilewise._kernels.shared.launch").Launch, set()
     original = launch.__call__
 
     def recording(self, *arguments):
-        module = self.kernel.fn.__module__.removeprefix("tilewise._backends.")
+        module = self.kernel.fn.__module__.removeprefix("tilewise._kernels.")
         names.add(f"{module}.{self.kernel.fn.__name__.removesuffix('_kernel')}")
         original(self, *arguments)
 
@@ -131,7 +131,7 @@ def test_quantize_kernel(device, launched, per):
 
 
 def test_no_kernel_is_left_out():
-    root = Path(tilewise.__file__).parent / "_backends"
+    root = Path(tilewise.__file__).parent / "_kernels"
     defined = {
         ".".join([*path.relative_to(root).with_suffix("").parts, name])
         for path in root.rglob("*.py")

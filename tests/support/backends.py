@@ -14,7 +14,7 @@ import tilewise
 from tests.emulator import emulated_hopper
 from tests.support.memory import trim_allocator
 from tilewise import _dispatch
-from tilewise._backends.hopper import tiles
+from tilewise._kernels.sm90 import tiles
 from tilewise._problem import FP8_DTYPES
 
 HAS_GPU = torch.cuda.is_available()

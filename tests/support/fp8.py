@@ -6,7 +6,7 @@ import tilewise
 from tests.support.memory import dirty_allocator
 from tests.support.oracle import compare
 from tests.support.tolerance import FP8_SUM_EPS
-from tilewise._backends.common.rotation import rotation_matrix, rotation_width
+from tilewise._kernels.shared.rotation import rotation_matrix, rotation_width
 from tilewise._problem import FP8_DTYPES, SCALE_BLOCK
 
 E4M3, E5M2 = FP8_DTYPES

@@ -7,7 +7,7 @@ import torch
 from tests.support.memory import dirty_allocator
 from tests.support.tolerance import FP32_EPS, assert_within_tolerance, rounding_floors
 from tilewise._api.arguments import dropout_seed
-from tilewise._backends.common import dropout
+from tilewise._kernels.shared import dropout_mask
 from tilewise._reference import reference_attention
 
 _NOT_FOR_THE_REFERENCE = ("deterministic", "dropout_p", "return_lse")
@@ -44,7 +44,8 @@ def next_dropout_factors(dropout_p, sequences, heads, rows, keys):
     """What the next call will multiply its weights by. It leaves torch's generator as it was."""
     with torch.random.fork_rng([rows.device] if rows.is_cuda else []):
         seed = dropout_seed(dropout_p, rows)
-    return dropout.kept(seed, dropout_p, sequences, heads, rows, keys).double() * dropout.keep_scale(dropout_p)
+    kept = dropout_mask.kept(seed, dropout_p, sequences, heads, rows, keys)
+    return kept.double() * dropout_mask.keep_scale(dropout_p)
 
 
 def _upstream(q, v, backward, d_out, lse_shape):
@@ -71,7 +72,7 @@ def check_dense(backend, q, k, v, *, backward=True, through_lse=False, d_out=Non
     d_out, d_lse = _upstream(q, v, backward, d_out, through_lse and q.shape[:3])
     extra = {}
     if options.get("dropout_p"):
-        places = dropout.every_place(*q.shape[:3], k.shape[2], device=q.device)
+        places = dropout_mask.every_place(*q.shape[:3], k.shape[2], device=q.device)
         extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], *places)
     found = _run(backend.attention, q, k, v, d_out, d_lse, options)
     compare(found, q, k, v, d_out, d_lse, plain=plain, **options, **extra)
@@ -129,7 +130,7 @@ def check_packed(
         d_lse = d_lse.masked_fill(queries.outside(tokens), 0)
     extra = {"mask": queries.mask_with(keys), "plain": plain}
     if options.get("dropout_p"):
-        places = dropout.every_place(len(queries.positions), heads, device=q.device)
+        places = dropout_mask.every_place(len(queries.positions), heads, device=q.device)
         places += [queries.positions.clamp(min=0)[:, None, :, None], keys.positions.clamp(min=0)[:, None, None]]
         extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], *places)
     call = functools.partial(backend.varlen_attention, q_offsets=q_offsets, k_offsets=k_offsets)

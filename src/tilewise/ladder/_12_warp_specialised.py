@@ -1,4 +1,4 @@
-"""The top rung is the production kernel, in `tilewise._backends.hopper`.
+"""The top rung is the production kernel, in `tilewise._kernels.sm90`.
 
 One warp does nothing but load. The others start a block's first product and the previous block's second, then run
 the softmax while the tensor cores work (Shah et al., 2024).

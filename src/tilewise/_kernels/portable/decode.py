@@ -1,0 +1,195 @@
+"""Few queries against many keys: the keys are split over the processors, and the parts merged by their maxima.
+
+The query heads that share a key head are the rows of one tile, so they share its loads. Credit for the idea goes to
+Flash-Decoding (Dao, Haziza, Massa and Sizov, 2023).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tilewise._kernels.portable.memory import load_rows, store_rows
+from tilewise._kernels.portable.parts import COHORT, Cut, blocks_of, count_parts, plan_cut
+from tilewise._kernels.portable.scoring import Queries, without_masked_ends
+from tilewise._kernels.portable.softmax import KeysAndValues, Running, attend
+from tilewise._kernels.portable.tiles import configure_decode
+from tilewise._kernels.shared.blocks import Shape, narrowed, shape_of
+from tilewise._kernels.shared.buffers import outline_of
+from tilewise._kernels.shared.gpu import required_gpu
+from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule
+from tilewise._kernels.shared.sequences import Ragged, plan_pages, plan_ragged, span_of
+from tilewise._kernels.shared.statistics import LOWEST, Fill, Stats, close_rows, row_index, store_stats
+from tilewise._kernels.shared.views import View, address, strides_of
+from tilewise._problem import Problem, Tensors
+
+# A row of a part is stored as its output, then its maximum and sum, padded to keep rows on 16 bytes.
+_EXTRA = tl.constexpr(4)
+
+
+class Outputs(NamedTuple):
+    out: View
+    stats: Stats
+    partials: Any
+    rows_per_part: Any
+
+
+@dataclass(frozen=True)
+class Merging:
+    """`overlapped` starts each kernel before the one ahead of it has ended, which needs sm_90."""
+
+    cohort: int
+    overlapped: bool
+    keys: int
+    v_dim: int
+    v_width: int
+    parts_at_once: int
+
+
+def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
+    """Takes the sequences of at most `few` queries."""
+    config, options, programs_per_processor = configure_decode(problem, tensors, few)
+    cohort = COHORT if problem.cached and problem.sequences > 1 else 1
+    overlapped = required_gpu(problem.device).capability >= 90
+    merging = Merging(cohort, overlapped, config.keys, config.v_dim, config.v_width, min(4096 // config.v_width, 32))
+    cut = plan_cut(problem, few, config.rows, config.keys, cohort, programs_per_processor)
+    programs = triton.cdiv(problem.sequences, cohort) * cut.room * cut.units
+    rows_per_part = min(config.rows, few * problem.group)
+    may_split = cut.room > min(cohort, problem.sequences)
+    floats = programs * rows_per_part * (config.v_width + _EXTRA.value)
+
+    decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
+    merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
+    q_strides, k_strides, v_strides = map(strides_of, tensors[:3])
+    out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
+    shape, make_rule = shape_of(problem), plan_rule(problem, tensors)
+    make_ragged, pages = plan_ragged(problem, tensors), plan_pages(tensors)
+
+    def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
+        partials = torch.empty(floats, dtype=torch.float32, device=problem.device) if may_split else stats.base
+        outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
+        source = KeysAndValues(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
+        ragged, rule = make_ragged(tensors), make_rule(tensors)
+        decode(programs, View(tensors.q, *q_strides), source, outputs, shape, ragged, cut, rule, config, merging)
+        if may_split:
+            merge(problem.sequences * problem.heads * few, outputs, shape, ragged, cut, rule.sinks, merging)
+
+    return fill
+
+
+@triton.jit
+def decode_kernel(
+    q: View,
+    source: KeysAndValues,
+    outputs: Outputs,
+    shape: Shape,
+    ragged: Ragged,
+    cut: Cut,
+    rule: Rule,
+    config: tl.constexpr,
+    merging: tl.constexpr,
+) -> None:
+    if merging.overlapped:
+        gdc_wait()
+        gdc_launch_dependents()
+    program = tl.program_id(0)
+    unit, place, cohort = program % cut.units, program // cut.units % cut.room, program // cut.units // cut.room
+    if merging.cohort == 1:
+        sequence, part = cohort, place
+        parts = tl.sum(count_parts(cohort + tl.arange(0, 1), cut, ragged, shape, config.keys))
+    else:
+        members = cohort * merging.cohort + tl.arange(0, merging.cohort)
+        counts = count_parts(members, cut, ragged, shape, config.keys)
+        before = tl.cumsum(counts) <= place
+        sequence = cohort * merging.cohort + tl.sum(before.to(tl.int32))
+        part = place - tl.sum(tl.where(before, counts, 0))
+        parts = tl.sum(tl.where(members == sequence, counts, 0))
+        if part >= parts:
+            return
+
+    span, kv_head = span_of(ragged, shape, sequence), unit // cut.row_tiles
+    lane = tl.arange(0, config.rows)
+    packed_rows = unit % cut.row_tiles * config.rows + lane
+    real = packed_rows < span.q_length * shape.group
+    rows = tl.minimum(packed_rows // shape.group, span.q_length - 1)
+    heads = kv_head * shape.group + packed_rows % shape.group
+    queries = Queries(sequence, span, heads[:, None], rows[:, None])
+    q_tile = load_rows(q, address(q, span.q_row, heads, span.q_start + rows), real, config.qk_dim, config.qk_width)
+
+    # A program without a part gets no blocks. Had it returned above, the queries' load would wait for the lengths'.
+    # Triton 3.9's interpreter cannot spread a scalar condition over a mask.
+    real &= tl.full([config.rows], part, tl.int32) < parts
+    blocks = blocks_of(span, shape, config.keys)
+    share = tl.where(part < parts, tl.cdiv(blocks.stop - blocks.start, tl.maximum(parts, 1)), 0)
+    blocks = narrowed(blocks, blocks.start + part * share, blocks.start + (part + 1) * share)
+    blocks = without_masked_ends(blocks, rule, queries, config)
+    running = attend(q_tile, queries, kv_head, source, blocks, rule, rule.factor, shape, config)
+
+    if parts == 1:
+        _finish(running, Queries(sequence, span, heads, rows), real, outputs, shape, rule.sinks, config.v_dim)
+    else:
+        partial = _partial_rows(outputs, program, lane, config.v_width)
+        tl.store(partial[:, None] + tl.arange(0, config.v_width)[None, :], running.out, real[:, None])
+        tl.store(partial + config.v_width, running.row_max, real)
+        tl.store(partial + config.v_width + 1, running.row_sum, real)
+
+
+@triton.jit
+def merge_kernel(outputs: Outputs, shape: Shape, ragged: Ragged, cut: Cut, sinks: View, merging: tl.constexpr) -> None:
+    """One program for each query of each head. It finds its parts while they are still being computed."""
+    program = tl.program_id(0)
+    head, row, sequence = program % shape.heads, program // shape.heads % cut.few, program // shape.heads // cut.few
+    cohort = sequence // merging.cohort
+    members = cohort * merging.cohort + tl.arange(0, merging.cohort)
+    counts = count_parts(members, cut, ragged, shape, merging.keys)
+    first_place = cohort * cut.room + tl.sum(tl.where(members < sequence, counts, 0))
+    parts = tl.sum(tl.where(members == sequence, counts, 0))
+    span = span_of(ragged, shape, sequence)
+    packed_row = row * shape.group + head % shape.group
+    unit = head // shape.group * cut.row_tiles + packed_row // outputs.rows_per_part
+    needed = (parts > 1) & (row < span.q_length)
+    # The first program always waits, so that this kernel never ends before the parts do.
+    if merging.overlapped and (needed | (program == 0)):
+        gdc_wait()
+    if not needed:
+        return
+
+    out = tl.zeros([1, merging.v_width], tl.float32)
+    row_max, row_sum = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
+    for first in range(0, parts, merging.parts_at_once):
+        part = first + tl.arange(0, merging.parts_at_once)
+        programs, real = (first_place + part) * cut.units + unit, part < parts
+        partial = _partial_rows(outputs, programs, packed_row % outputs.rows_per_part, merging.v_width)
+        outs = tl.load(partial[:, None] + tl.arange(0, merging.v_width)[None, :], real[:, None], 0.0)
+        maxima = tl.load(partial + merging.v_width, real, LOWEST)
+        sums = tl.load(partial + merging.v_width + 1, real, 0.0)
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        weights, correction = tl.exp2(maxima - new_max), tl.exp2(row_max - new_max)
+        out = out * correction[:, None] + tl.sum(outs * weights[:, None], 0)[None, :]
+        row_max, row_sum = new_max, row_sum * correction + tl.sum(sums * weights)
+    rows = row + tl.arange(0, 1)
+    queries = Queries(sequence, span, head, rows)
+    _finish(Running(out, row_max, row_sum), queries, rows < span.q_length, outputs, shape, sinks, merging.v_dim)
+
+
+@triton.jit
+def _partial_rows(outputs: Outputs, program: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    starts = outputs.partials + (program.to(tl.int64) * outputs.rows_per_part + row) * (WIDTH + _EXTRA)
+    return tl.multiple_of(starts, 16)
+
+
+@triton.jit
+def _finish(
+    running: Running, queries: Queries, real: tl.tensor, outputs: Outputs, shape: Shape, sinks: View, DIM: tl.constexpr
+) -> None:
+    span = queries.span
+    sink = None if sinks is None else in_base_2(sinks, queries.sequence, queries.head)
+    inverse, row_max, row_sum = close_rows(running.row_max, running.row_sum, sink)
+    starts = address(outputs.out, span.q_row, queries.head, span.q_start + queries.rows)
+    store_rows(outputs.out, starts, real, running.out * inverse[:, None], DIM)
+    store_stats(outputs.stats, row_index(shape, span, queries.head, queries.rows), real, row_max, row_sum)

@@ -1,0 +1,163 @@
+"""Tile sizes of the portable kernels, by GPU, dtype and head dim. Nothing is tuned at call time."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from tilewise._kernels.portable.memory import padded
+from tilewise._kernels.portable.tuning import tuned_tile
+from tilewise._kernels.shared.gpu import Gpu, required_gpu
+from tilewise._kernels.shared.views import is_aligned
+from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
+
+Kernel = Literal["forward", "key_sweep", "query_sweep"]
+
+
+class Tile(NamedTuple):
+    """Queries by keys. Both are powers of two from 16 to 128, so no tile straddles two FP8 scales.
+
+    `registers` caps a thread's registers, so that one more program fits a processor. Options that need more lift it.
+    """
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that a portable attention kernel is compiled for, besides its arguments' types."""
+
+    rows: int
+    keys: int
+    qk_dim: int
+    qk_width: int
+    v_dim: int
+    v_width: int
+    precision: str
+    page_size: int
+    mask_by_row: bool
+    bias_by_row: bool
+    fp8_pairs: bool
+
+
+# By the larger padded head dim, from 64 up. The Hopper tiles were timed on an H100: forward up to 256, and
+# backward up to 128. The other tables are sized to fit 99 KB of shared memory, the least of any supported GPU.
+_HOPPER: dict[Kernel, dict[int, Tile]] = {
+    "forward": {
+        64: Tile(64, 64, 4, 3, 128),
+        128: Tile(128, 64, 8, 3),
+        256: Tile(128, 64, 8, 2),
+        512: Tile(64, 32, 8, 2),
+    },
+    "key_sweep": {64: Tile(32, 64, 4, 3), 128: Tile(32, 64, 4, 3), 256: Tile(32, 64, 8, 2), 512: Tile(16, 32, 8, 2)},
+    "query_sweep": {
+        64: Tile(64, 64, 4, 3, 168),
+        128: Tile(128, 64, 8, 3),
+        256: Tile(128, 32, 8, 2),
+        512: Tile(32, 32, 8, 2),
+    },
+}
+_OTHER: dict[Kernel, dict[int, Tile]] = {
+    "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 32, 4, 3), 256: Tile(64, 32, 4, 2), 512: Tile(32, 16, 4, 2)},
+    "key_sweep": {64: Tile(32, 64, 4, 3), 128: Tile(32, 64, 4, 2), 256: Tile(16, 32, 4, 2), 512: Tile(16, 16, 4, 1)},
+    "query_sweep": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 2), 512: Tile(16, 16, 4, 1)},
+}
+_FLOAT32: dict[Kernel, dict[int, Tile]] = {
+    "forward": {64: Tile(64, 32, 8, 2), 128: Tile(32, 16, 8, 2), 256: Tile(32, 16, 8, 2), 512: Tile(16, 16, 8, 1)},
+    "key_sweep": {64: Tile(32, 32, 4, 2), 128: Tile(16, 32, 4, 2), 256: Tile(16, 16, 8, 1), 512: Tile(16, 16, 8, 1)},
+    "query_sweep": {64: Tile(32, 32, 4, 2), 128: Tile(32, 16, 4, 2), 256: Tile(16, 16, 8, 1), 512: Tile(16, 16, 8, 1)},
+}
+
+
+class DecodeTile(NamedTuple):
+    """`block_bytes` is the size of one block of keys."""
+
+    block_bytes: int
+    warps: int
+    stages: int
+    programs_per_processor: int
+    most_keys: int = 128
+
+
+_DECODE = DecodeTile(16384, 4, 3, 2)
+# For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
+_HOPPER_DECODE = DecodeTile(32768, 4, 3, 1)
+# Half the block lets one short sequence fill the GPU. In a batch it is up to 20% slower.
+_HOPPER_DECODE_ALONE = DecodeTile(16384, 4, 4, 1)
+# A deeper pipeline covers looking pages up: 10% faster at batch 64, but slower for one sequence.
+_HOPPER_DECODE_PAGED = DecodeTile(16384, 4, 5, 2)
+
+
+def table_width(problem: Problem) -> int:
+    return padded(max(problem.qk_dim, problem.v_dim), 64)
+
+
+def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> Tile:
+    table = _FLOAT32 if dtype == torch.float32 else _HOPPER if gpu.capability == 90 else _OTHER
+    tile, tuned = table[kernel][width], tuned_tile(gpu.name, kernel, dtype, width)
+    return tile if tuned is None or tuned == tile[:4] else Tile(*tuned)
+
+
+def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Config, dict[str, Any]]:
+    """A kernel's compile-time configuration, and its launch options."""
+    tile = tile_for(kernel, required_gpu(problem.device), tensors.q.dtype, table_width(problem))
+    plain = tensors.mask is None and tensors.bias is None and not problem.dropout_p and problem.softcap is None
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers if plain else None}
+    return _config(problem, tensors, tile.rows, tile.keys), options
+
+
+def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Config, dict[str, Any], int]:
+    """Likewise for the decode kernel, with the number of programs to aim for on each processor."""
+    width, float32 = table_width(problem), tensors.q.dtype == torch.float32
+    tile = _decode_tile(problem, tensors)
+    # Tensor cores take 16 rows whether they are used or not. Exact fp32 runs without them, and pays for each row.
+    least_rows = 1 if float32 and _precision() == "ieee" else 16
+    most_rows = 16 if float32 else max(16, min(64, 8192 // width))
+    rows = min(max(triton.next_power_of_2(few * problem.group), least_rows), most_rows)
+    keys = min(max(tile.block_bytes // (width * (4 if float32 else tensors.k.element_size())), 16), tile.most_keys)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    return _config(problem, tensors, rows, keys), options, tile.programs_per_processor
+
+
+def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeTile:
+    if tensors.k.dtype not in HALF_DTYPES or required_gpu(problem.device).capability != 90:
+        return _DECODE
+    alone = problem.sequences == 1 and not problem.batch_invariant
+    if problem.page_size is None:
+        return _HOPPER_DECODE_ALONE if alone else _HOPPER_DECODE
+    return _DECODE if alone else _HOPPER_DECODE_PAGED
+
+
+def _precision() -> str:
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def _varies_by_row(pairs: Tensor | None) -> bool:
+    return pairs is not None and pairs.ndim > 1 and pairs.shape[-2] > 1 and pairs.stride(-2) != 0
+
+
+def _loads_fp8_pairs(problem: Problem, tensors: Tensors) -> bool:
+    narrow = tensors.v.dtype in FP8_DTYPES and tensors.q.dtype != torch.float32
+    return narrow and problem.v_dim % 32 == 0 and is_aligned(tensors.v)
+
+
+def _config(problem: Problem, tensors: Tensors, rows: int, keys: int) -> Config:
+    return Config(
+        rows=rows,
+        keys=keys,
+        qk_dim=problem.qk_dim,
+        qk_width=padded(problem.qk_dim, 32 if tensors.q.dtype in FP8_DTYPES else 16),
+        v_dim=problem.v_dim,
+        v_width=padded(problem.v_dim),
+        precision=_precision() if tensors.q.dtype == torch.float32 else "tf32",
+        page_size=problem.page_size or 0,
+        mask_by_row=_varies_by_row(tensors.mask),
+        bias_by_row=_varies_by_row(tensors.bias),
+        fp8_pairs=rows < 64 and _loads_fp8_pairs(problem, tensors),
+    )

@@ -1,0 +1,85 @@
+"""The scores of one tile, with every option applied. The forward and backward passes both take them from here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tilewise._kernels.shared import dropout_mask
+from tilewise._problem import LOG2_E, Problem
+
+ROWS_PER_TILE, KEYS_PER_BLOCK = 256, 512
+
+
+@dataclass
+class Batch:
+    """Sequences of one shape, in the dtype of the arithmetic. Query heads are split into (kv_heads, group)."""
+
+    problem: Problem
+    q: Tensor  # (sequences, kv_heads, group, queries, dim)
+    k: Tensor  # (sequences, kv_heads, keys, dim)
+    v: Tensor
+    mask: Tensor | None  # (sequences, heads, queries, keys)
+    bias: Tensor | None
+    slopes: Tensor | None  # (sequences, heads)
+    seed: Tensor | None
+    sequences: Tensor  # Their places in the call, for dropout
+
+    @property
+    def diagonal(self) -> int:
+        return self.k.shape[2] - self.q.shape[3]
+
+    def by_group(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, self.q.shape[1:3])
+
+    def row_tiles(self) -> Iterator[slice]:
+        return _pieces(0, self.q.shape[3], ROWS_PER_TILE)
+
+    def key_blocks(self, rows: slice) -> Iterator[slice]:
+        """The blocks in which these rows see a key."""
+        start = max(rows.start + self.diagonal - self.problem.left, 0)
+        stop = min(rows.stop + self.diagonal + self.problem.right, self.k.shape[2])
+        return _pieces(start, stop, KEYS_PER_BLOCK)
+
+    def scores(self, rows: slice, keys: slice) -> tuple[Tensor, Tensor | None]:
+        """Scores in base 2, -inf where hidden, and the tanh that the softcap took, if any."""
+        problem = self.problem
+        scores = grouped_product(self.q[..., rows, :], self.k[:, :, keys].mT)
+        squashed = None
+        if problem.softcap is None:
+            scores = scores * (problem.scale * LOG2_E)
+        else:
+            squashed = torch.tanh(scores * (problem.scale / problem.softcap))
+            scores = squashed * (problem.softcap * LOG2_E)
+        distance = self._positions(keys) - self._positions(rows)[:, None] - self.diagonal
+        if self.slopes is not None:
+            scores -= self.by_group(self.slopes)[..., None, None] * LOG2_E * distance.abs()
+        if self.bias is not None:
+            bias = self.by_group(self.bias[..., rows, keys]).to(scores.dtype)
+            # The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2.
+            scores += (bias * LOG2_E).clamp(min=torch.finfo(scores.dtype).min).masked_fill(bias.isneginf(), -torch.inf)
+        hidden = (distance < -problem.left) | (distance > problem.right)
+        if self.mask is not None:
+            hidden = hidden | ~self.by_group(self.mask[..., rows, keys])
+        return scores.masked_fill_(hidden, -torch.inf), squashed
+
+    def drop(self, weights: Tensor, rows: slice, keys: slice) -> Tensor:
+        if self.seed is None:
+            return weights
+        heads = self.by_group(self._positions(slice(0, self.problem.heads)).view(1, -1, 1, 1))
+        places = self.sequences.view(-1, 1, 1, 1, 1), heads, self._positions(rows)[:, None], self._positions(keys)
+        kept = dropout_mask.kept(self.seed, self.problem.dropout_p, *places)
+        return weights * kept * dropout_mask.keep_scale(self.problem.dropout_p)
+
+    def _positions(self, piece: slice) -> Tensor:
+        return torch.arange(piece.start, piece.stop, device=self.q.device)
+
+
+def grouped_product(by_query: Tensor, shared: Tensor) -> Tensor:
+    """(.., group, rows, n) times (.., n, m), without repeating the second for each head of the group."""
+    return (by_query.flatten(2, 3) @ shared).unflatten(2, by_query.shape[2:4])
+
+
+def _pieces(start: int, stop: int, size: int) -> Iterator[slice]:
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))

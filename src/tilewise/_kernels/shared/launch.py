@@ -1,0 +1,140 @@
+"""Compiles a kernel once and launches it directly.
+
+Triton's ordinary launch takes about 79 µs on the host, and compiles anew when an integer happens to be 1 or a multiple
+of 16, which would make lengths part of the compile key. Here an argument's Python type alone decides its kernel type.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+
+from tilewise._kernels import BuildError
+from tilewise._kernels.shared.gpu import INTERPRETED, Gpu, required_gpu
+from tilewise._kernels.shared.versions import launcher_of, ptxas_may_miscompile, source_for, without_wgmma
+from tilewise._kernels.shared.views import AlignedStride, Stride, View
+
+TYPE_NAMES = {
+    torch.bool: "u1",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+compiled_kernels: dict[Hashable, Any] = {}
+_compiling = threading.Lock()
+_thread = threading.local()
+
+
+class Launch:
+    """One kernel of a plan. Every call must pass arguments of the same kinds as the first."""
+
+    def __init__(self, kernel: Any, device: torch.device, **options: Any) -> None:
+        self.kernel, self.device, self.gpu = kernel, device.index, required_gpu(device)
+        # A fused multiply-subtract rounds a score and its row's maximum differently, which is fatal for huge scores.
+        # Kernels ask for fma by name where it is safe.
+        self.options = {"enable_fp_fusion": False, **options}
+        self._run: Any = None
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if self._run is None:
+            self._first_call(programs, arguments)
+        elif torch._C._cuda_getDevice() != self.device or not hasattr(_thread, "has_context"):
+            with torch.cuda.device(self.device):
+                # A new thread has no CUDA context until it sets a device, and TMA descriptors are made inside one.
+                torch.cuda.set_device(self.device)
+                _thread.has_context = True
+                self(programs, *arguments)
+        else:
+            self._run(programs, torch._C._cuda_getCurrentRawStream(self.device), *arguments)
+
+    def compile_for(self, *arguments: Any) -> None:
+        """Compiles the variant that these other arguments call for, and launches nothing."""
+        if not INTERPRETED:
+            compile_kernel(self.kernel, arguments, self.options, self.gpu, self.device)
+
+    def _first_call(self, programs: int, arguments: tuple[Any, ...]) -> None:
+        if INTERPRETED:
+            self.kernel[(programs,)](*arguments)
+            return
+        compiled = compile_kernel(self.kernel, arguments, self.options, self.gpu, self.device)
+        if self.gpu.present:
+            with torch.cuda.device(self.device), _compiling:
+                torch.cuda.set_device(self.device)
+                self._run = launcher_of(compiled)
+            self(programs, *arguments)
+
+
+def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], gpu: Gpu, device: int) -> Any:
+    constants: dict[tuple[int, ...], Any] = {}
+    multiples: dict[tuple[int, ...], int] = {}
+    kinds = [_kind(argument, (index,), constants, multiples) for index, argument in enumerate(arguments)]
+    key = (kernel.fn, device, gpu.capability, repr((kinds, constants, multiples, options)))
+    with _compiling:
+        if key not in compiled_kernels:
+            hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
+            source = source_for(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants, hints)
+            compiled_kernels[key] = _compile_to_fit(source, options, gpu)
+    return compiled_kernels[key]
+
+
+def _compile(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:
+    build = functools.partial(triton.compile, source, target=GPUTarget("cuda", gpu.capability, 32), options=options)
+    try:
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.store_binary_only = False
+            compiled = build()
+            if ptxas_may_miscompile(compiled.asm["ptx"]):
+                with without_wgmma():
+                    compiled = build()
+    except Exception as error:
+        raise BuildError(f"{source.name} does not compile on Triton {triton.__version__}") from error
+    if ptxas_may_miscompile(compiled.asm["ptx"]):
+        raise BuildError(f"{source.name} has wgmma descriptors that ptxas may miscompile")
+    return compiled
+
+
+def _compile_to_fit(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:
+    """How much shared memory a pipeline takes depends on the Triton release, so its depth gives way if need be."""
+    for stages in range(options.get("num_stages", 1), 0, -1):
+        compiled = _compile(source, {**options, "num_stages": stages}, gpu)
+        if compiled.metadata.shared <= gpu.shared_memory:
+            return compiled
+    raise BuildError(
+        f"{source.name} needs {compiled.metadata.shared} bytes of shared memory, and {gpu.name} has {gpu.shared_memory}"
+    )
+
+
+def _kind(value: Any, path: tuple[int, ...], constants: dict[Any, Any], multiples: dict[Any, int]) -> Any:
+    """The kernel type of an argument. Notes on the way what is constant, and what is a multiple of what."""
+    if isinstance(value, tuple):
+        if isinstance(value, View) and isinstance(value.row_stride, AlignedStride):
+            multiples[(*path, 0)] = 16
+            multiples.update({(*path, axis): 16 // value.base.element_size() for axis in (1, 2, 3)})
+        kinds = [_kind(member, (*path, index), constants, multiples) for index, member in enumerate(value)]
+        return type(value)(*kinds) if hasattr(value, "_fields") else tuple(kinds)
+    if isinstance(value, Tensor):
+        return f"*{TYPE_NAMES[value.dtype]}"
+    if isinstance(value, int):
+        return "i64" if isinstance(value, Stride) else "i32"
+    if isinstance(value, float):
+        return "fp32"
+    if hasattr(value, "kernel_type"):
+        return value.kernel_type
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # Triton's front end takes a bare int in some places only.
+        value = dataclasses.replace(value, **{name: tl.constexpr(field) for name, field in vars(value).items()})
+    constants[path] = value
+    return "constexpr"

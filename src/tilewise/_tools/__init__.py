@@ -1,0 +1,1 @@
+"""The `tilewise` command. Nothing that computes attention imports from here."""

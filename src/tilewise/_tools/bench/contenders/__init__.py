@@ -1,0 +1,124 @@
+"""Who can run a workload, and which of them a run asks for."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch.nn.attention import SDPBackend
+
+from tilewise._tools.bench.contenders import flash_attention, ours, pytorch
+from tilewise._tools.bench.contenders.call import Call, refuse_if
+from tilewise._tools.bench.errors import UserError, one_line
+from tilewise._tools.bench.inputs import Inputs
+from tilewise._tools.bench.user_function import load_function
+
+OURS = "tilewise"
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Only a peer counts towards a ratio, and only a peer may be wrong without failing the run.
+
+    `compiles` says that it builds kernels on first use, and keeps them on disk.
+    """
+
+    name: str
+    label: str
+    prepare: Callable[[Inputs], Call]
+    peer: bool = False
+    needs_gpu: bool = False
+    load: Callable[[], object] | None = None
+    compiles: bool = False
+
+
+def _variant(name: str, label: str, prepare: Callable[..., Call], **options: object) -> Contender:
+    prepare = functools.partial(prepare, **options)
+    return Contender(f"{OURS}-{name}", f"{OURS}, {label}", prepare, needs_gpu=name == "triton", compiles=True)
+
+
+def _sdpa_backend(name: str, label: str, backend: SDPBackend) -> Contender:
+    return Contender(name, label, functools.partial(pytorch.sdpa, backend=backend), peer=True, needs_gpu=True)
+
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in (
+        Contender(OURS, OURS, ours.default, compiles=True),
+        _variant("triton", "portable kernel", ours.default, backend="triton"),
+        _variant("deterministic", "deterministic", ours.default, deterministic=True),
+        _variant("paged", "pages of 16", ours.paged, page_size=16),
+        _variant("paged-256", "pages of 256", ours.paged, page_size=256),
+        _variant("fp8-cache", "FP8 cache", ours.fp8_cache),
+        _variant("dense", "no cache", ours.unquantized),
+        _variant("quantize", "with quantising", ours.quantizing),
+        _variant("bf16", "bf16", ours.unquantized),
+        Contender("fa3", "FlashAttention-3", flash_attention.fa3, True, True, flash_attention.import_fa3),
+        Contender("fa4", "FlashAttention-4", flash_attention.fa4, True, True, flash_attention.import_fa4, True),
+        _sdpa_backend("cudnn", "cuDNN", SDPBackend.CUDNN_ATTENTION),
+        Contender("flex", "FlexAttention", pytorch.flex, peer=True, needs_gpu=True, compiles=True),
+        _sdpa_backend("flash", "SDPA flash", SDPBackend.FLASH_ATTENTION),
+        _sdpa_backend("efficient", "SDPA efficient", SDPBackend.EFFICIENT_ATTENTION),
+        Contender("sdpa", "SDPA", pytorch.sdpa, peer=True),
+        Contender("textbook", "textbook PyTorch", pytorch.textbook, peer=True),
+    )
+}
+
+
+def label(name: str) -> str:
+    return CONTENDERS[name].label if name in CONTENDERS else name
+
+
+def in_order(names: Sequence[str]) -> list[str]:
+    """Without repeats, and in the same order in every table and plot."""
+    return [name for name in CONTENDERS if name in names] + [n for n in dict.fromkeys(names) if n not in CONTENDERS]
+
+
+class Selection:
+    """What `--contenders` asks for: plain names replace a case's peers, `+name` adds, and `-name` takes away."""
+
+    def __init__(self, words: Sequence[str], on_gpu: bool) -> None:
+        self.absent: dict[str, str] = {}
+        self._on_gpu = on_gpu
+        self._known = dict(CONTENDERS)
+        for word in words:
+            name = word.lstrip("+-")
+            if ":" in name:
+                self._known[name] = _from_user(name)
+            elif name not in CONTENDERS:
+                raise UserError(
+                    f"there is no contender named {name!r}; use {', '.join(CONTENDERS)}, or module:function"
+                )
+        self._removed = {word[1:] for word in words if word.startswith("-")}
+        self._added = [word.lstrip("+") for word in words if not word.startswith("-")]
+        self._replaces_peers = any(word in CONTENDERS for word in words)
+        if OURS in self._removed:
+            raise UserError(f"every ratio is taken from {OURS}, so it cannot be left out")
+
+    def of(self, rivals: Sequence[str]) -> list[Contender]:
+        if not self._on_gpu:
+            rivals = [*(name for name in rivals if not CONTENDERS[name].needs_gpu), "sdpa"]
+        kept = [name for name in rivals if not (self._replaces_peers and CONTENDERS[name].peer)]
+        names = [name for name in in_order([OURS, *kept, *self._added]) if name not in self._removed]
+        return [self._known[name] for name in names if self._is_present(self._known[name])]
+
+    def _is_present(self, contender: Contender) -> bool:
+        if contender.needs_gpu and not self._on_gpu:
+            self.absent[contender.name] = "it needs a GPU"
+        elif contender.load is not None and contender.name not in self.absent:
+            try:
+                contender.load()
+            except Exception as error:
+                self.absent[contender.name] = f"it cannot be imported ({one_line(error)})"
+        return contender.name not in self.absent
+
+
+def _from_user(target: str) -> Contender:
+    function = load_function(target)
+
+    def prepare(inputs: Inputs) -> Call:
+        workload = inputs.workload
+        special = workload.lengths or workload.option or workload.window is not None or workload.dtype == "fp8"
+        refuse_if(special, "a user's function gets only q, k, v and causal")
+        return Call(functools.partial(function, causal=workload.hides_future), (inputs.q, inputs.k, inputs.v))
+
+    return Contender(target, target, prepare)

@@ -1,0 +1,75 @@
+"""tilewise, as a user would call it, and its variants."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewise
+from tilewise._tools.bench.contenders.call import PACKED, Call, refuse_if
+from tilewise._tools.bench.inputs import Inputs
+
+
+def default(inputs: Inputs, **options: Any) -> Call:
+    workload, tensors = inputs.workload, (inputs.q, inputs.k, inputs.v)
+    if workload.call == "cached":
+        refuse_if("deterministic" in options, "a cached call has no gradients")
+        return Call(_cached(inputs, **options), tensors)
+    if workload.call == "packed":
+        function = functools.partial(tilewise.varlen_attention, q_offsets=inputs.offsets, **_seen(inputs), **options)
+        return Call(function, tuple(map(PACKED.to_own, tensors)), PACKED)
+    if workload.dtype == "fp8":
+        (q, q_scale), (k, k_scale), (v, v_scale) = inputs.fp8
+        return _dense(inputs, (q, k, v), True, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, **options)
+    return _dense(inputs, tensors, False, **options)
+
+
+def unquantized(inputs: Inputs) -> Call:
+    """The dense call on the tensors as they were drawn: before FP8, or without a cache."""
+    refuse_if(inputs.workload.lengths and inputs.mask is None, "the sequences differ in length")
+    return _dense(inputs, (inputs.q, inputs.k, inputs.v), False)
+
+
+def quantizing(inputs: Inputs) -> Call:
+    workload = inputs.workload
+    refuse_if(workload.call != "dense" or workload.step != "forward", "it is for dense forward calls")
+    refuse_if(workload.dtype == "fp32" or workload.dim % 16, "it needs 16-bit input and a head dim in multiples of 16")
+    return _dense(inputs, (inputs.q, inputs.k, inputs.v), True, precision="fp8")
+
+
+def paged(inputs: Inputs, page_size: int) -> Call:
+    """Pages lie in a random order, as they come to in a server."""
+    workload = inputs.workload
+    refuse_if(workload.call != "cached", "it needs a cache")
+    pages_each = -(-workload.keys // page_size)
+    order = torch.randperm(workload.batch * pages_each, generator=torch.Generator().manual_seed(0)).to(inputs.device)
+
+    def in_pages(cache: Tensor) -> Tensor:
+        if spare := pages_each * page_size - workload.keys:
+            cache = torch.nn.functional.pad(cache, (0, 0, 0, spare))
+        return cache.unflatten(2, (pages_each, page_size))[order // pages_each, :, order % pages_each].contiguous()
+
+    block_table = order.argsort().view(workload.batch, pages_each).int()
+    return Call(_cached(inputs, block_table=block_table), (inputs.q, in_pages(inputs.k), in_pages(inputs.v)))
+
+
+def fp8_cache(inputs: Inputs) -> Call:
+    refuse_if(inputs.workload.call != "cached", "it needs a cache")
+    (k, k_scale), (v, v_scale) = (tilewise.quantize_fp8(x, per="head") for x in (inputs.k, inputs.v))
+    return Call(_cached(inputs, k_scale=k_scale, v_scale=v_scale), (inputs.q, k, v), fp8=True)
+
+
+def _seen(inputs: Inputs) -> dict[str, Any]:
+    window = inputs.workload.window
+    return {"causal": inputs.workload.causal, "window": None if window is None else (window, None)}
+
+
+def _cached(inputs: Inputs, **options: Any) -> functools.partial[Tensor]:
+    return functools.partial(tilewise.cached_attention, cache_lengths=inputs.lengths, **_seen(inputs), **options)
+
+
+def _dense(inputs: Inputs, tensors: tuple[Tensor, Tensor, Tensor], fp8: bool, **options: Any) -> Call:
+    options |= {"mask": inputs.mask, "bias": inputs.bias, "dropout_p": inputs.dropout_p, **_seen(inputs)}
+    backend = tilewise.explain(*tensors, **options).backend
+    return Call(functools.partial(tilewise.attention, **options), tensors, fp8=fp8, backend=backend)

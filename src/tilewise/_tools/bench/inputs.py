@@ -1,0 +1,53 @@
+"""The seeded tensors of a workload, which every contender gets."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from tilewise import quantize_fp8
+from tilewise._tools.bench.workloads import DROPOUT_P, DTYPES, Workload
+
+
+class Inputs:
+    """Standard normal tensors in (batch, heads, seq, dim). Packed sequences lie end to end in a batch of one."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device = workload, device
+        self._generator = torch.Generator(device).manual_seed(0)
+        batch, queries, keys = workload.batch, workload.queries, workload.keys
+        self.starts = list(itertools.accumulate(workload.key_counts, initial=0))
+        if workload.call == "packed":
+            batch, queries, keys = 1, self.starts[-1], self.starts[-1]
+
+        self.q = self._normal(batch, workload.heads, queries, workload.dim)
+        self.k = self._normal(batch, workload.kv_heads, keys, workload.dim)
+        self.v = self._normal(batch, workload.kv_heads, keys, workload.v_dim)
+        self.lengths = torch.tensor(workload.key_counts, dtype=torch.int32, device=device)
+        self.offsets = torch.tensor(self.starts, dtype=torch.int32, device=device)
+        self.bias = self._normal(1, workload.heads, queries, keys) if workload.option == "bias" else None
+        self.mask: Tensor | None = None
+        if workload.option == "mask":
+            self.mask = torch.arange(keys, device=device) < self.lengths[:, None, None, None]
+        self.dropout_p = DROPOUT_P if workload.option == "dropout" else 0.0
+
+    @functools.cached_property
+    def d_out(self) -> Tensor:
+        return self._normal(*self.q.shape[:3], self.workload.v_dim)
+
+    @functools.cached_property
+    def fp8(self) -> list[tuple[Tensor, Tensor]]:
+        """q, k and v in e4m3, each with a scale for every head, which is what FlashAttention-3 takes too."""
+        return [quantize_fp8(x, per="head") for x in (self.q, self.k, self.v)]
+
+    def span(self, sequence: int) -> tuple[int, slice, slice]:
+        """Where a sequence lies: its place in the batch, its queries and its keys."""
+        if self.workload.call == "packed":
+            tokens = slice(self.starts[sequence], self.starts[sequence + 1])
+            return 0, tokens, tokens
+        keys = self.workload.key_counts[sequence] if self.workload.call == "cached" else self.workload.keys
+        return sequence, slice(0, self.workload.queries), slice(0, keys)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=DTYPES[self.workload.dtype], device=self.device)

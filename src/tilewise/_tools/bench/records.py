@@ -1,0 +1,153 @@
+"""What a benchmark run found, the figures that follow from it, and its form in a result file."""
+
+import statistics
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from tilewise._tools.bench import results
+from tilewise._tools.bench.contenders import OURS
+from tilewise._tools.bench.errors import one_line
+from tilewise._tools.bench.workloads import Workload
+
+KIND, VERSION = "bench", 1
+OK, WRONG, FAILED, UNSUPPORTED, OUT_OF_MEMORY = "ok", "wrong", "failed", "cannot run", "out of memory"
+
+
+@dataclass
+class Outcome:
+    """One contender on one workload. `ms` has a time for each run, and is empty if it was not timed."""
+
+    peer: bool = False
+    status: str = OK
+    reason: str | None = None
+    backend: str | None = None
+    fp8: bool = False
+    error: float | None = None
+    peak_bytes: int | None = None
+    extra_bytes: int | None = None
+    ms: list[float] = field(default_factory=list)
+
+    @property
+    def median_ms(self) -> float | None:
+        return statistics.median(self.ms) if self.ms else None
+
+
+@dataclass
+class Record:
+    """One workload. `versus` names the workload of the same suite that its time is set against."""
+
+    suite: str
+    workload: Workload
+    outcomes: dict[str, Outcome]
+    versus: str | None = None
+    paper_tflops: float | None = None
+    sdpa_difference: float | None = None
+
+    @property
+    def unit(self) -> str:
+        return "µs on the host" if self.workload.host else "GB/s" if self.workload.decodes else "TFLOP/s"
+
+    @property
+    def fastest_peer(self) -> str | None:
+        times = {name: statistics.median(o.ms) for name, o in self.outcomes.items() if o.peer and o.ms}
+        return min(times, key=times.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """Our speed over the fastest peer's. It is taken within each run, and this is the median."""
+        peers = [outcome.ms for outcome in self.outcomes.values() if outcome.peer and outcome.ms]
+        return self._over_ours([min(times) for times in zip(*peers, strict=True)])
+
+    def relative_time(self, name: str) -> float | None:
+        return self._over_ours(self.outcomes[name].ms)
+
+    def rate(self, name: str) -> float | None:
+        """A contender's figure in this record's unit."""
+        outcome = self.outcomes.get(name)
+        if outcome is None or (ms := outcome.median_ms) is None:
+            return None
+        if self.workload.host:
+            return ms * 1e3
+        if self.workload.decodes:
+            return self.workload.cache_bytes(outcome.fp8) / ms / 1e6
+        return self.workload.flops / ms / 1e9
+
+    def _over_ours(self, times: list[float]) -> float | None:
+        ours = self.outcomes[OURS].ms
+        return statistics.median(a / b for a, b in zip(times, ours, strict=True)) if times and ours else None
+
+
+@dataclass
+class Run:
+    environment: dict[str, Any]
+    records: list[Record] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)
+    read_gbps: float | None = None
+    complete: bool = False
+
+    def by_suite(self) -> dict[str, list[Record]]:
+        suites: dict[str, list[Record]] = {}
+        for record in self.records:
+            suites.setdefault(record.suite, []).append(record)
+        return suites
+
+    def failures(self) -> list[str]:
+        return [
+            f"{name} on {record.workload}: {outcome.reason}"
+            for record in self.records
+            for name, outcome in record.outcomes.items()
+            if not outcome.peer and outcome.status in (WRONG, FAILED)
+        ]
+
+
+def to_document(run: Run) -> results.Document:
+    """`name`, `unit`, `ratio` and `rate` are written for other programs, and worked out afresh on loading."""
+
+    def written(record: Record) -> dict[str, Any]:
+        outcomes = {
+            name: _changed(outcome) | ({"rate": record.rate(name)} if outcome.ms else {})
+            for name, outcome in record.outcomes.items()
+        }
+        derived = {"name": str(record.workload), "unit": record.unit, "ratio": record.ratio}
+        return derived | _changed(record) | {"workload": _changed(record.workload), "outcomes": outcomes}
+
+    header = {"kind": KIND, "version": VERSION, "environment": run.environment, "complete": run.complete}
+    return header | {"absent": run.absent, "read_gbps": run.read_gbps, "records": list(map(written, run.records))}
+
+
+def load(path: Path) -> Run:
+    document = results.load(path, KIND, VERSION, required=("records",))
+    try:
+        return _build(Run, document | {"records": [_read_record(record) for record in document["records"]]})
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise results.damaged(path, one_line(error)) from error
+
+
+def _read_record(saved: dict[str, Any]) -> Record:
+    workload = _build(Workload, saved["workload"] | {"lengths": tuple(saved["workload"].get("lengths", ()))})
+    outcomes = {name: _build(Outcome, outcome) for name, outcome in saved["outcomes"].items()}
+    if OURS not in outcomes:
+        raise ValueError(f"{workload} has no result for {OURS}")
+    times = [outcome.ms for outcome in outcomes.values() if outcome.ms]
+    if len(set(map(len, times))) > 1 or not all(0 < ms < float("inf") for run in times for ms in run):
+        raise ValueError(f"{workload} must have one positive time a run for each contender")
+    return _build(Record, saved | {"workload": workload, "outcomes": outcomes})
+
+
+def _changed(instance: Any) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(instance)}
+    return {name: getattr(instance, name) for name, default in defaults.items() if getattr(instance, name) != default}
+
+
+def _build(kind: Any, saved: dict[str, Any]) -> Any:
+    """A dataclass from the keys that it knows, each of which must have its field's type."""
+    values = {}
+    for known in fields(kind):
+        if known.name in saved:
+            value = values[known.name] = saved[known.name]
+            wanted: Any = getattr(known.type, "__origin__", known.type)
+            if not isinstance(value, wanted) and not (isinstance(value, int) and float in get_args(wanted)):
+                raise TypeError(f"{known.name} is a {type(value).__name__}")
+    return kind(**values)

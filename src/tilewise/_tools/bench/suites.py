@@ -1,0 +1,214 @@
+"""The named lists of cases. The same list is checked and timed."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewise._tools.bench.errors import UserError
+from tilewise._tools.bench.workloads import MAX_DECODE_QUERIES, Workload
+
+_TRITON = "tilewise-triton"
+_FASTEST = ("cudnn", "fa3", "fa4")
+_HEADLINE = ((4, 32, 4096, 64), (2, 16, 8192, 128), (1, 8, 16384, 256))
+# The FlashAttention-3 paper's approximate TFLOP/s for these shapes, in fp16 on an H100.
+_PAPER = (420.0, 602.0, 642.0)
+_CPU_SHRINK, _CPU_LONGEST = 32, 1024
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload, who runs it besides `tilewise`, and the workload of the same suite that its time is set against."""
+
+    workload: Workload
+    rivals: tuple[str, ...]
+    versus: Workload | None = None
+    paper_tflops: float | None = None
+    suite: str = "custom"
+
+    def __str__(self) -> str:
+        return f"{self.suite}: {self.workload}"
+
+
+def suite(name: str, on_gpu: bool) -> list[Case]:
+    """A suite's cases. Without a GPU they are small copies."""
+    if name not in SUITES:
+        raise UserError(f"there is no suite named {name!r}; use {', '.join(SUITES)}, or all")
+    cases = [replace(case, suite=name) for case in SUITES[name]()]
+    if on_gpu:
+        return cases
+    small = [Case(_shrunk(c.workload), c.rivals, c.versus and _shrunk(c.versus), suite=name) for c in cases]
+    return list({case.workload: case for case in small}.values())
+
+
+def custom(workload: Workload) -> Case:
+    if workload.dtype == "fp8":
+        return Case(workload, ("tilewise-quantize", "tilewise-bf16", "fa3"))
+    return Case(workload, ("efficient", "textbook") if workload.dtype == "fp32" else ("flash", *_FASTEST))
+
+
+def _shape(batch: int, heads: int, length: int, dim: int, **changes: Any) -> Workload:
+    return replace(Workload(batch, heads, heads, length, length, dim, dim), **changes)
+
+
+def _cache(batch: int, heads: int, kv_heads: int, keys: int, dim: int, queries: int = 1, **changes: Any) -> Workload:
+    return Workload(batch, heads, kv_heads, queries, keys, dim, dim, call="cached", **changes)
+
+
+def _doublings(first: int, last: int) -> list[int]:
+    return [1 << power for power in range(first.bit_length() - 1, last.bit_length())]
+
+
+def _shuffled(lengths: list[int]) -> tuple[int, ...]:
+    return tuple(random.Random(0).sample(lengths, len(lengths)))
+
+
+def _shrunk(workload: Workload) -> Workload:
+    def shorter(length: int) -> int:
+        return length if length <= MAX_DECODE_QUERIES else min(max(length // _CPU_SHRINK, 8), _CPU_LONGEST)
+
+    batch, kv_heads = min(workload.batch, 2), min(workload.kv_heads, 2)
+    lengths = (shorter(max(workload.lengths)), shorter(min(workload.lengths))) if workload.lengths else ()
+    return replace(
+        workload,
+        batch=batch,
+        heads=kv_heads * workload.group,
+        kv_heads=kv_heads,
+        queries=shorter(workload.queries),
+        keys=shorter(workload.keys),
+        window=workload.window and shorter(workload.window),
+        lengths=lengths,
+    )
+
+
+def _headline() -> Iterator[Case]:
+    rivals = (_TRITON, "flash", "flex", *_FASTEST)
+    for shape in _HEADLINE:
+        yield Case(_shape(*shape), rivals)
+    for shape, paper in zip(_HEADLINE, _PAPER, strict=True):
+        yield Case(_shape(*shape, dtype="fp16"), rivals, _shape(*shape), paper)
+
+
+def _sweep() -> Iterator[Case]:
+    for dim, causal, length in itertools.product((64, 128, 256), (True, False), _doublings(512, 16384)):
+        yield Case(_shape(16384 // length, 2048 // dim, length, dim, causal=causal), _FASTEST)
+
+
+def _models() -> Iterator[Case]:
+    for workload in (
+        _shape(2, 32, 8192, 128, kv_heads=8),
+        _shape(4, 32, 4096, 80),
+        _shape(4, 32, 4096, 96),
+        _shape(2, 16, 8192, 192, v_dim=128),
+        _shape(4, 32, 3001, 128, kv_heads=8),
+        _shape(8, 20, 1500, 64, causal=False),
+        _shape(1, 32, 1024, 128, kv_heads=8),
+        _shape(8, 10, 4096, 64, keys=77, causal=False),
+        _shape(256, 12, 197, 64, causal=False),
+    ):
+        yield Case(workload, _FASTEST)
+
+
+def _backward() -> Iterator[Case]:
+    for shape in _HEADLINE:
+        yield Case(_shape(*shape, step="backward"), ("tilewise-deterministic", "flash", *_FASTEST))
+    for shape in _HEADLINE:
+        yield Case(_shape(*shape, step="training"), _FASTEST)
+
+
+def _packed() -> Iterator[Case]:
+    lengths = _shuffled([round(16 * 512 ** (index / 31)) for index in range(32)])
+    packed = _shape(len(lengths), 16, max(lengths), 128, call="packed", lengths=lengths)
+    rivals = ("flash", "fa3", "fa4")
+    for changes in ({}, {"causal": False}, {"dim": 64, "v_dim": 64}, {"step": "training"}):
+        yield Case(replace(packed, **changes), rivals)
+    windowed = _shape(2, 16, 16384, 128, window=1024)
+    shorter = _shape(8, 16, 4096, 128, window=1024)
+    yield Case(shorter, rivals)
+    yield Case(windowed, (*rivals, "flex"), shorter)
+    yield Case(replace(windowed, window=None), ("fa3",), windowed)
+
+
+def _options() -> Iterator[Case]:
+    for dim, step in ((64, "forward"), (128, "forward"), (128, "training")):
+        plain = _shape(4, 16, 4096, dim, step=step, causal=False)
+        for workload in (
+            replace(plain, option="mask", lengths=(4096, 3500, 2900, 2300)),
+            replace(plain, option="bias"),
+            replace(plain, option="dropout", causal=True),
+        ):
+            yield Case(workload, ("efficient", "cudnn"))
+
+
+def _memory() -> Iterator[Case]:
+    for step, length in itertools.product(("forward", "training"), (16384, 163840)):
+        yield Case(_shape(1, 2, length, 128, step=step), ("cudnn",))
+
+
+def _decode() -> Iterator[Case]:
+    rivals = ("tilewise-paged", "cudnn", "fa3")
+    yield Case(_cache(1, 16, 16, 65536, 64), rivals)
+    yield Case(_cache(1, 32, 8, 8192, 128), (*rivals, "flash"))
+    yield Case(_cache(1, 32, 8, 131072, 128), ("tilewise-fp8-cache", *rivals, "flash"))
+    yield Case(_cache(64, 32, 8, 4096, 128), (*rivals, "fa4"))
+    yield Case(_cache(1, 16, 16, 65536, 64, dtype="fp32"), ("efficient", "textbook"))
+
+    even = _cache(32, 32, 8, 4096, 128)
+    short = [max(round(32768 * 0.75**index), 16) for index in range(1, even.batch)]
+    lengths = _shuffled([even.batch * even.keys - sum(short), *short])
+    yield Case(even, ("cudnn", "fa3"))
+    yield Case(replace(even, keys=32768, lengths=lengths), ("tilewise-paged", "fa3"), even)
+
+    chunk = _cache(1, 32, 8, 16384, 128, queries=4096)
+    yield Case(chunk, ("tilewise-paged", "tilewise-paged-256", "tilewise-dense", "fa3", "fa4"))
+
+
+def _fp8() -> Iterator[Case]:
+    for shape in _HEADLINE:
+        yield custom(_shape(*shape, dtype="fp8"))
+
+
+def _host() -> Iterator[Case]:
+    yield Case(_shape(1, 8, 256, 128, host=True), ("sdpa", "fa3"))
+    yield Case(_cache(1, 32, 8, 256, 128, host=True), ("sdpa", "fa3"))
+
+
+def _lengths() -> Iterator[Case]:
+    for length in _doublings(256, 16384):
+        yield Case(_shape(4, 32, length, 64), ("textbook", "flash", "cudnn"))
+
+
+def _causal_against_full() -> Iterator[Case]:
+    for length in _doublings(512, 16384):
+        full = _shape(2, 16, length, 128, causal=False)
+        yield Case(full, ())
+        yield Case(replace(full, causal=True), (), full)
+
+
+def _decode_lengths() -> Iterator[Case]:
+    for keys in _doublings(1024, 131072):
+        yield Case(_cache(1, 32, 8, keys, 128), ("flash", "cudnn", "fa3"))
+
+
+def _small_head() -> Iterator[Case]:
+    for heads, length in ((16, 8192), (8, 1024)):
+        yield Case(_shape(1, heads, length, 16, dtype="fp16"), ("textbook", "flash", "cudnn"))
+
+
+SUITES: dict[str, Callable[[], Iterator[Case]]] = {
+    "headline": _headline,
+    "sweep": _sweep,
+    "models": _models,
+    "backward": _backward,
+    "packed": _packed,
+    "options": _options,
+    "memory": _memory,
+    "decode": _decode,
+    "fp8": _fp8,
+    "host": _host,
+    "lengths": _lengths,
+    "causal-against-full": _causal_against_full,
+    "decode-lengths": _decode_lengths,
+    "small-head": _small_head,
+}

@@ -1,0 +1,140 @@
+"""Checks and times the rungs. A fault in one is recorded in its row, and the rest go on."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise import ladder
+from tilewise._reference import allowed_error, largest_error, reference_attention
+from tilewise._tools.bench import timing
+from tilewise._tools.bench.errors import one_line
+from tilewise._tools.profile import fp8_errors, io_model, precompile
+from tilewise._tools.profile.counters import Counters
+from tilewise._tools.profile.targets import Job
+from tilewise._tools.profile.workload import Workload
+from tilewise.ladder._catalog import CATALOG
+from tilewise.ladder._checks import device_refusal, dim_refusal
+
+Row = dict[str, Any]
+
+KIND = "ladder"
+VERSION = 1
+GPU_SHAPES = ("1,16,8192,16", "2,16,4096,128")
+CPU_SHAPES = ("1,2,150,16",)
+# Each launches hundreds of kernels, and Nsight Compute would replay every one.
+NOT_PROFILED = ("online_softmax", "tiled")
+
+_ROWS_CHECKED = 96
+# e4m3 rounds by up to 6%, and q, k, v and the weights all pass through it. On normal input they leave about 5%.
+_FP8_RELATIVE_ERROR = 0.1
+
+
+def plan(names: Sequence[str], workloads: Sequence[Workload]) -> list[Job]:
+    """The decoding rungs run only the last query of each workload."""
+    jobs = (
+        Job(name, workload.last_query() if CATALOG[name].branch == "decode" else workload)
+        for workload in workloads
+        for name in ladder.RUNGS
+        if name in names
+    )
+    return list(dict.fromkeys(jobs))
+
+
+def job_of(row: Row) -> Job:
+    return Job(row["rung"], Workload(**row["workload"]))
+
+
+def refusal(job: Job, device: torch.device) -> str | None:
+    entry = CATALOG[job.target]
+    return device_refusal(entry, device) or dim_refusal(entry, job.workload.dim)
+
+
+def compile_together(jobs: Sequence[Job], device: torch.device) -> None:
+    jobs = [job for job in jobs if CATALOG[job.target].needs != "pytorch" and not refusal(job, device)]
+    # The production kernels take the longest, so they start first.
+    jobs.sort(key=lambda job: CATALOG[job.target].needs != "hopper")
+    calls: list[Callable[[], object]] = [partial(_call_once, job, device) for job in jobs]
+    if any(job.target == "fp8" for job in jobs):
+        calls[:0] = [partial(fp8_errors.spring, fp8_errors.TRAPS[0], path, device) for path in fp8_errors.PATHS]
+    with precompile.workers(device, len(calls)) as run_all:
+        run_all(calls)
+
+
+def _call_once(job: Job, device: torch.device) -> None:
+    job.bind(device)()
+
+
+def check(job: Job, device: torch.device) -> Row:
+    """Compares a spread of rows, in every head, with float64."""
+    row: Row = {"rung": job.target, "workload": job.workload._asdict()}
+    if reason := refusal(job, device):
+        return row | {"skipped": reason}
+    try:
+        q, k, v = job.workload.inputs(device)
+        rows = torch.linspace(0, q.shape[2] - 1, _ROWS_CHECKED, dtype=torch.float64).long().unique().to(device)
+        reference = partial(reference_attention, q, k, v, causal=job.workload.causal, rows=rows)
+        found = ladder.rung(job.target)(q, k, v, job.workload.causal)[:, :, rows]
+        exact, plain = reference()[0], reference(dtype=q.dtype)[0]
+        row["error"] = largest_error(found, exact)
+        if fault := _fault(job, found, exact, plain):
+            row["failed"] = fault
+    except Exception as error:
+        row["failed"] = one_line(error)
+    return row
+
+
+def _fault(job: Job, found: Tensor, exact: Tensor, plain: Tensor) -> str | None:
+    if CATALOG[job.target].branch == "fp8":
+        error, allowed = ((found - exact).norm() / exact.norm()).item(), _FP8_RELATIVE_ERROR
+    else:
+        error, allowed = largest_error(found, exact), allowed_error(exact, plain)
+    return None if error <= allowed else f"wrong output: an error of {error:.2g}, where {allowed:.2g} is allowed"
+
+
+def passed(row: Row) -> bool:
+    return "skipped" not in row and "failed" not in row
+
+
+def add_times(rows: Sequence[Row], device: torch.device) -> None:
+    timers = {}
+    for number, row in enumerate(rows):
+        # A decoding step is shorter than its launch, so it is timed in a CUDA graph.
+        graph_calls = timing.CALLS_PER_GRAPH if CATALOG[row["rung"]].branch == "decode" else 0
+        try:
+            timers[str(number)] = timing.timer(job_of(row).bind(device), device, graph_calls=graph_calls)
+        except Exception as error:
+            row["failed"] = one_line(error)
+    for name, ms in timing.interleave(timers).items():
+        rows[int(name)]["ms"] = ms
+
+
+def add_predictions(rows: Sequence[Row], l2_bytes: int) -> None:
+    for row in rows:
+        row["predicted"] = io_model.predict(CATALOG[row["rung"]], job_of(row).workload, l2_bytes)._asdict()
+
+
+def add_counters(rows: Sequence[Row], found: dict[Job, Counters | str]) -> None:
+    for row in rows:
+        counters = found.get(job_of(row))
+        if counters is None:
+            continue
+        row.pop("counters", None)
+        row.pop("profile_failed", None)
+        if isinstance(counters, str):
+            row["profile_failed"] = counters
+        else:
+            row["counters"] = {name: value for name, value in counters.items() if name != "advice"}
+
+
+def ceilings(device: torch.device) -> dict[str, float]:
+    """The roofline's roofs, measured: a large copy, and large products in fp16 and in true fp32."""
+    side = 4096
+    source = torch.empty(1 << 28, dtype=torch.uint8, device=device).random_()
+    matrix = torch.randn(side, side, device=device)
+    half = matrix.half()
+    ms = timing.race({"copy": source.clone, "fp16": lambda: half @ half, "fp32": lambda: matrix @ matrix}, device)
+    rates = {f"{name}_tflops": 2 * side**3 / ms[name] / 1e9 for name in ("fp16", "fp32")}
+    return {"hbm_gbs": 2 * source.numel() / ms["copy"] / 1e6, **rates}
