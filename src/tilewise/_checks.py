@@ -10,6 +10,7 @@ from tilewise._problem import (
     HALF_DTYPES,
     MAX_HEAD_DIM,
     MAX_LENGTH,
+    NO_FUNCTIONS,
     SCALE_BLOCK,
     UNLIMITED,
     NewTokens,
@@ -64,6 +65,8 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         deterministic=options.deterministic,
         batch_invariant=options.batch_invariant,
         splits=options.splits,
+        chunk=options.chunk,
+        functions=options.functions or NO_FUNCTIONS,
     )
 
 
@@ -115,7 +118,7 @@ def _as_given(shape: tuple[int, ...], packed: bool) -> tuple[int, ...]:
 
 def _check_devices(q: Tensor, named: dict[str, Tensor | None]) -> None:
     for name, tensor in named.items():
-        if tensor is not None and tensor.device != q.device:
+        if isinstance(tensor, Tensor) and tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}; move them to one device")
 
 

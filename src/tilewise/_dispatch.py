@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewise._checks import check_new_tokens, describe
 from tilewise._kernels import Append, Backend, Backward, BuildError, Forward, Quantize, empty
-from tilewise._problem import NewTokens, Options, Problem, Saved, Tensors
+from tilewise._problem import NewTokens, Options, Problem, Saved, Tensors, Wanted
 
 # In order of preference.
 BACKEND_MODULES = {"hopper": "sm90.backend", "triton": "portable.backend", "torch": "pytorch.backend"}
@@ -62,7 +62,10 @@ def forward(tensors: Tensors, options: Options) -> Forward:
 def backward(tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool) -> Backward:
     key = (options, _signature(tensors), _precision(tensors), _signature(saved), bias_gradient)
     return _plans.get(key) or _plan(
-        key, tensors, options, lambda backend, problem: backend.plan_backward(problem, tensors, saved, bias_gradient)
+        key,
+        tensors,
+        options,
+        lambda backend, problem: backend.plan_backward(problem, tensors, saved, Wanted(bias_gradient)),
     )
 
 

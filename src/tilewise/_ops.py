@@ -15,11 +15,14 @@ from tilewise._checks import check_new_tokens, describe
 from tilewise._kernels.shared.buffers import empty_in_order_of, quantized_buffers
 from tilewise._problem import LOG2_E, NO_STATS, TRAINING_STATS, NewTokens, Options, Saved, Tensors
 
-_TENSOR_COUNT = len(Tensors._fields)
+_TENSOR_COUNT, _OPTION_COUNT = 17, 13
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", int | None: "SymInt?", float | None: "float?"}
-_TENSOR_SCHEMA = "Tensor q, Tensor k, Tensor v, " + ", ".join(f"Tensor? {name}" for name in Tensors._fields[3:])
+_TENSOR_SCHEMA = "Tensor q, Tensor k, Tensor v, " + ", ".join(
+    f"Tensor? {name}" for name in Tensors._fields[3:_TENSOR_COUNT]
+)
 _OPTION_SCHEMA = ", ".join(
-    f"{'str?' if name == 'backend' else _SCHEMA_TYPES[kind]} {name}" for name, kind in Options.__annotations__.items()
+    f"{'str?' if name == 'backend' else _SCHEMA_TYPES[kind]} {name}"
+    for name, kind in [*Options.__annotations__.items()][:_OPTION_COUNT]
 )
 _CALL_SCHEMA = f"{_TENSOR_SCHEMA}, {_OPTION_SCHEMA}"
 
@@ -53,9 +56,9 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     """The output and the row statistics. Differentiable when the options ask for the training statistics."""
     refuse_transforms()
     if is_traced(tensors.q):
-        return torch.ops.tilewise.attention(*tensors, *options)
+        return torch.ops.tilewise.attention(*tensors[:_TENSOR_COUNT], *options[:_OPTION_COUNT])
     if options.stat_planes == TRAINING_STATS:
-        return _EagerAttention.apply(*tensors, options)
+        return _EagerAttention.apply(*tensors[:_TENSOR_COUNT], options)
     return _dispatch.forward(tensors, options)(tensors)
 
 
@@ -63,7 +66,7 @@ def append(tensors: Tensors, options: Options, new: NewTokens, interleaved: bool
     """Writes new keys and values to the cache, and returns q, rotated if the keys were."""
     refuse_transforms()
     if is_traced(tensors.q):
-        rotated = torch.ops.tilewise.append(*new, interleaved, *tensors, *options)
+        rotated = torch.ops.tilewise.append(*new, interleaved, *tensors[:_TENSOR_COUNT], *options[:_OPTION_COUNT])
         return tensors.q if new.cos is None else rotated
     return _dispatch.append(tensors, options, new, interleaved)(tensors, new)
 
@@ -117,7 +120,9 @@ def _backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[T
     found: Sequence[Tensor | None]
     # With create_graph=True the operator is used as well, for the error that it gives when differentiated.
     if torch.is_grad_enabled() or is_traced(d_out):
-        *qkv, d_bias, d_sinks = torch.ops.tilewise.attention_backward(*saved, bias_gradient, *tensors, *ctx.options)
+        *qkv, d_bias, d_sinks = torch.ops.tilewise.attention_backward(
+            *saved, bias_gradient, *tensors[:_TENSOR_COUNT], *ctx.options[:_OPTION_COUNT]
+        )
         found = (*qkv, d_bias if bias_gradient else None, None if tensors.sinks is None else d_sinks)
     else:
         found = _gradients(tensors, ctx.options, saved, bias_gradient)
@@ -156,7 +161,7 @@ def _attention_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 _attention_op.register_autograd(
-    lambda ctx, *upstream: (*_backward(ctx, *upstream), *[None] * len(Options._fields)),
+    lambda ctx, *upstream: (*_backward(ctx, *upstream), *[None] * _OPTION_COUNT),
     setup_context=lambda ctx, inputs, output: _keep_for_backward(ctx, *_split(inputs), *output),
 )
 

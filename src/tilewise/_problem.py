@@ -24,6 +24,42 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 NO_STATS, LSE_ONLY, TRAINING_STATS = 0, 1, 3
 
 
+class BlockLists(NamedTuple):
+    """The key blocks that each block of queries sees, as torch's BlockMask lists them. All are int32.
+
+    The counts are (batch or 1, heads or 1, query blocks), and the lists have one more axis. A pair in a full block is
+    seen, one in a partial block is seen if the mask function says so, and any other is hidden.
+    """
+
+    partial_counts: Tensor
+    partial_blocks: Tensor
+    full_counts: Tensor | None
+    full_blocks: Tensor | None
+
+
+class Captured(NamedTuple):
+    """The tensors that a user's score function and mask function read, and the blocks that the mask function is for."""
+
+    by_score: tuple[Tensor, ...]
+    by_mask: tuple[Tensor, ...]
+    lists: BlockLists | None
+
+
+class Functions(NamedTuple):
+    """A user's functions as traced programs. `block_size` is that of the lists, in queries and keys.
+
+    `max_scores` asks for one more plane of row statistics, after the others: each row's largest score.
+    """
+
+    score: str | None
+    mask: str | None
+    block_size: tuple[int, int] | None
+    max_scores: bool
+
+
+NO_FUNCTIONS = Functions(None, None, None, False)
+
+
 class Tensors(NamedTuple):
     """The tensors of one call. q, k and v are (batch, heads, seq, dim); a packed tensor has a batch of one."""
 
@@ -44,6 +80,7 @@ class Tensors(NamedTuple):
     q_scale: Tensor | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    captured: Captured | None = None
 
 
 class Options(NamedTuple):
@@ -62,6 +99,8 @@ class Options(NamedTuple):
     appended: int = 0
     batch_invariant: bool = False
     splits: int | None = None
+    chunk: int | None = None
+    functions: Functions | None = None
 
 
 class NewTokens(NamedTuple):
@@ -83,13 +122,24 @@ class Saved(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """`delta` is each row's dO·O less the gradient of its log-sum-exp; the sinks' gradient follows from it."""
+    """`delta` is each row's dO·O less the gradient of its log-sum-exp; the sinks' gradient follows from it.
+
+    `captured` has an entry for each tensor that the score function reads, if any of them wants a gradient.
+    """
 
     q: Tensor
     k: Tensor
     v: Tensor
     bias: Tensor | None
     delta: Tensor
+    captured: tuple[Tensor | None, ...] = ()
+
+
+class Wanted(NamedTuple):
+    """The gradients that a backward pass makes besides those of q, k and v. `captured` indexes `Captured.by_score`."""
+
+    bias: bool = False
+    captured: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -98,7 +148,8 @@ class Problem:
 
     In a sequence of `n` queries and `m` keys, query `i` lies on the diagonal at key `i + m - n`, and sees from `left`
     keys before it to `right` keys after it. `q_length` and `k_length` bound `n` and `m`: they are the token count of
-    a packed tensor, and the capacity of a cache.
+    a packed tensor, and the capacity of a cache. With `chunk`, a sequence's keys are cut into runs of that many, and a
+    query sees only the run in which its diagonal lies.
     """
 
     device: torch.device
@@ -123,6 +174,8 @@ class Problem:
     deterministic: bool
     batch_invariant: bool
     splits: int | None
+    chunk: int | None
+    functions: Functions
 
     @property
     def group(self) -> int:
@@ -136,7 +189,8 @@ class Problem:
 
     @property
     def stats_shape(self) -> tuple[int, int, int, int]:
-        return self.stat_planes, 1 if self.packed else self.sequences, self.heads, self.q_length
+        planes = self.stat_planes + self.functions.max_scores
+        return planes, 1 if self.packed else self.sequences, self.heads, self.q_length
 
     @property
     def stats_dtype(self) -> torch.dtype:

@@ -111,7 +111,7 @@ def gather(
     )
     if q_scale is not None or k_scale is not None or v_scale is not None:
         tensors = Tensors(
-            *tensors[:-3],
+            *tensors[:14],
             scale_tensor("q_scale", q_scale, q),
             scale_tensor("k_scale", k_scale, q),
             scale_tensor("v_scale", v_scale, q),

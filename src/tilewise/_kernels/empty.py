@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilewise._kernels import Append, Backward, Forward
 from tilewise._kernels.shared.buffers import empty_in_order_of, plan_outputs
-from tilewise._problem import LOG2_E, Gradients, NewTokens, Problem, Saved, Tensors
+from tilewise._problem import LOG2_E, Gradients, NewTokens, Problem, Saved, Tensors, Wanted
 
 
 def takes(problem: Problem) -> bool:
@@ -25,10 +25,10 @@ def plan_forward(problem: Problem, tensors: Tensors) -> Forward:
     return run
 
 
-def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradient: bool) -> Backward:
+def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, wanted: Wanted) -> Backward:
     def run(tensors: Tensors, saved: Saved) -> Gradients:
         dq, dk, dv = (empty_in_order_of(tensor).zero_() for tensor in tensors[:3])
-        d_bias = tensors.bias.new_zeros(tensors.bias.shape) if bias_gradient and tensors.bias is not None else None
+        d_bias = tensors.bias.new_zeros(tensors.bias.shape) if wanted.bias and tensors.bias is not None else None
         return Gradients(dq, dk, dv, d_bias, torch.zeros_like(saved.stats[0]) if saved.d_lse is None else -saved.d_lse)
 
     return run

@@ -19,14 +19,14 @@ from tilewise._kernels.shared.schedule import Tiling, plan_schedule
 from tilewise._kernels.shared.shares import KeyGradients
 from tilewise._kernels.shared.statistics import stats_argument
 from tilewise._kernels.shared.views import View, strides_of
-from tilewise._problem import Gradients, Problem, Saved, Tensors
+from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
 
 
-def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradient: bool) -> Backward:
+def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, wanted: Wanted) -> Backward:
     strides = [strides_of(tensor) for tensor in (*tensors[:3], saved.d_out)]
     make_deltas, make_rule = plan_deltas(saved), plan_rule(problem, tensors)
     key_sweep, query_sweep = _plan_key_sweep(problem, tensors), _plan_query_sweep(problem, tensors)
-    bias_sweep = _plan_bias_sweep(problem, tensors) if bias_gradient else None
+    bias_sweep = _plan_bias_sweep(problem, tensors) if wanted.bias else None
 
     def run(tensors: Tensors, saved: Saved) -> Gradients:
         deltas, rule = make_deltas(saved, None), make_rule(tensors)

@@ -10,7 +10,7 @@ from tilewise._kernels.pytorch.quantize import plan_quantize, scale_by_token
 from tilewise._kernels.pytorch.scores import KEYS_PER_BLOCK, ROWS_PER_TILE, Batch
 from tilewise._kernels.pytorch.sequences import Cohort, cohorts
 from tilewise._kernels.shared.buffers import empty_in_order_of, plan_outputs
-from tilewise._problem import Gradients, Problem, Saved, Tensors
+from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
 
 __all__ = ["plan_append", "plan_backward", "plan_forward", "plan_quantize", "refusal", "summary", "takes_fp8"]
 
@@ -47,7 +47,7 @@ def plan_forward(problem: Problem, tensors: Tensors) -> Forward:
     return run
 
 
-def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradient: bool) -> Backward:
+def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, wanted: Wanted) -> Backward:
     @torch.autocast(problem.device.type, enabled=False)
     def run(tensors: Tensors, saved: Saved) -> Gradients:
         d_out = saved.d_out.to(problem.stats_dtype)
@@ -62,7 +62,7 @@ def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradien
                 cohort.keys.put(dk, found[1])
                 cohort.keys.put(dv, found[2])
             return Gradients(dq, dk, dv, None, delta)
-        bias = tensors.bias if bias_gradient else None
+        bias = tensors.bias if wanted.bias else None
         d_bias = None if bias is None else delta.new_zeros((1,) * (4 - bias.ndim) + bias.shape)
         found = tiled.backward(_batch(problem, tensors, None), saved.stats, d_out, delta, d_bias)
         if bias is not None and d_bias is not None:
@@ -99,4 +99,5 @@ def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None) -> Batch:
         else slopes.expand(problem.sequences, problem.heads)[chosen].to(problem.stats_dtype),
         seed=tensors.dropout_seed,
         sequences=torch.arange(problem.sequences, device=q.device)[chosen],
+        diagonal=problem.k_length - problem.q_length if cohort is None else cohort.diagonal,
     )

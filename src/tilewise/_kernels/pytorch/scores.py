@@ -25,10 +25,7 @@ class Batch:
     slopes: Tensor | None  # (sequences, heads)
     seed: Tensor | None
     sequences: Tensor  # Their places in the call, for dropout
-
-    @property
-    def diagonal(self) -> int:
-        return self.k.shape[2] - self.q.shape[3]
+    diagonal: int  # The key on which the first query lies
 
     def by_group(self, x: Tensor) -> Tensor:
         return x.unflatten(1, self.q.shape[1:3])
@@ -40,6 +37,9 @@ class Batch:
         """The blocks in which these rows see a key."""
         start = max(rows.start + self.diagonal - self.problem.left, 0)
         stop = min(rows.stop + self.diagonal + self.problem.right, self.k.shape[2])
+        if chunk := self.problem.chunk:
+            start = max(start, (rows.start + self.diagonal) // chunk * chunk)
+            stop = min(stop, ((rows.stop - 1 + self.diagonal) // chunk + 1) * chunk)
         return _pieces(start, stop, KEYS_PER_BLOCK)
 
     def scores(self, rows: slice, keys: slice) -> tuple[Tensor, Tensor | None]:
@@ -52,7 +52,8 @@ class Batch:
         else:
             squashed = torch.tanh(scores * (problem.scale / problem.softcap))
             scores = squashed * (problem.softcap * LOG2_E)
-        distance = self._positions(keys) - self._positions(rows)[:, None] - self.diagonal
+        own_keys = self._positions(rows)[:, None] + self.diagonal
+        distance = self._positions(keys) - own_keys
         if self.slopes is not None:
             scores -= self.by_group(self.slopes)[..., None, None] * LOG2_E * distance.abs()
         if self.bias is not None:
@@ -60,6 +61,8 @@ class Batch:
             # The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2.
             scores += (bias * LOG2_E).clamp(min=torch.finfo(scores.dtype).min).masked_fill(bias.isneginf(), -torch.inf)
         hidden = (distance < -problem.left) | (distance > problem.right)
+        if problem.chunk is not None:
+            hidden = hidden | (self._positions(keys) // problem.chunk != own_keys // problem.chunk)
         if self.mask is not None:
             hidden = hidden | ~self.by_group(self.mask[..., rows, keys])
         return scores.masked_fill_(hidden, -torch.inf), squashed

@@ -27,11 +27,12 @@ class Places(NamedTuple):
 
 
 class Cohort(NamedTuple):
-    """Sequences with the same query and key counts."""
+    """Sequences with the same query and key counts, whose first query lies on the key `diagonal`."""
 
     sequences: Tensor
     queries: Places
     keys: Places
+    diagonal: int
 
 
 def packed_ranges(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
@@ -69,17 +70,19 @@ def cohorts(problem: Problem, tensors: Tensors) -> Iterator[Cohort]:
     if tensors.cache_lengths is None:
         assert tensors.k_offsets is not None
         k_starts, k_lengths = packed_ranges(tensors.k_offsets, problem.k_length)
+        diagonals = k_lengths - q_lengths
     else:
         added = q_lengths if problem.packed and problem.appended else problem.appended
-        ends = (tensors.cache_lengths.long().clamp(min=0) + added).clamp(max=problem.k_length)
+        ends = tensors.cache_lengths.long().clamp(0, problem.k_length) + added
         k_starts = zeros if tensors.left_padding is None else tensors.left_padding.long().clamp(min=0)
-        k_lengths = (ends - k_starts).clamp(min=0)
+        # New tokens that do not fit are dropped, and the queries stay where they are.
+        k_lengths, diagonals = (ends.clamp(max=problem.k_length) - k_starts).clamp(min=0), ends - k_starts - q_lengths
 
     by_shape = defaultdict(list)
-    for sequence, shape in enumerate(zip(q_lengths.tolist(), k_lengths.tolist(), strict=True)):
+    for sequence, shape in enumerate(zip(q_lengths.tolist(), k_lengths.tolist(), diagonals.tolist(), strict=True)):
         # A product's rounding can depend on how many are batched with it.
         by_shape[(*shape, sequence if problem.batch_invariant else 0)].append(sequence)
-    for (q_length, k_length, _), members in by_shape.items():
+    for (q_length, k_length, diagonal, _), members in by_shape.items():
         if q_length == 0 or k_length == 0:
             continue
         chosen = torch.tensor(members, device=problem.device)
@@ -89,4 +92,4 @@ def cohorts(problem: Problem, tensors: Tensors) -> Iterator[Cohort]:
             keys, _ = cache_places(problem, tensors, cache_rows(problem, tensors)[chosen, None], slots)
         else:
             keys = Places(zeros[chosen, None], slots)
-        yield Cohort(chosen, queries, keys)
+        yield Cohort(chosen, queries, keys, diagonal)

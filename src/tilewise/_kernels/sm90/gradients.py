@@ -25,12 +25,12 @@ from tilewise._kernels.sm90.mailbox import ticket_counter
 from tilewise._kernels.sm90.prefill import REGISTERS
 from tilewise._kernels.sm90.query_sweep import query_sweep_kernel
 from tilewise._kernels.sm90.tiles import Dims, key_sweep_config, query_sweep_config
-from tilewise._problem import Gradients, Problem, Saved, Tensors
+from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
 
 
-def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, bias_gradient: bool) -> Backward:
+def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, wanted: Wanted) -> Backward:
     if not is_aligned(saved.d_out):
-        inner = plan_backward(problem, tensors, _with_addressable_gradient(saved), bias_gradient)
+        inner = plan_backward(problem, tensors, _with_addressable_gradient(saved), wanted)
         return lambda tensors, saved: inner(tensors, _with_addressable_gradient(saved))
     allocate_dq = allocator(tensors.q)
 
