@@ -1,0 +1,71 @@
+"""Runs a program with torch, on tensors that broadcast against each other."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tilewise._mods.program import Node, parse
+
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "floordiv": functools.partial(torch.div, rounding_mode="floor"),
+    "truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
+    "mod": torch.remainder,
+    "at_least": torch.clamp_min,
+    "at_most": torch.clamp_max,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+    "lshift": torch.bitwise_left_shift,
+    "rshift": torch.bitwise_right_shift,
+}
+
+
+def evaluate(
+    program: str,
+    inputs: Mapping[str, Tensor],
+    captured: Sequence[Tensor],
+    on_load: Callable[[Tensor], Tensor] = lambda loaded: loaded,
+) -> Tensor:
+    """`inputs` has int64 "b", "h", "q" and "k", and for a score function "score", whose dtype the result takes."""
+    nodes = parse(program)
+    last_use = {operand: position for position, node in enumerate(nodes) for operand in node.operands}
+    values: dict[int, Tensor] = {}
+    for position, node in enumerate(nodes):
+        value = evaluate_node(node, [values[i] for i in node.operands], inputs, captured)
+        values[position] = on_load(value) if node.op == "load" else value
+        for operand in set(node.operands):
+            if last_use[operand] == position:
+                del values[operand]
+    return values[len(nodes) - 1]
+
+
+def evaluate_node(
+    node: Node, operands: Sequence[Tensor], inputs: Mapping[str, Tensor], captured: Sequence[Tensor]
+) -> Tensor:
+    if node.op in inputs:
+        return inputs[node.op]
+    dtype = node.dtype
+    if dtype.is_floating_point:
+        dtype = torch.promote_types(dtype, inputs["score"].dtype if "score" in inputs else torch.float32)
+    if node.op == "number":
+        exact = torch.float64 if dtype.is_floating_point else dtype
+        return torch.full((), node.value, dtype=exact, device=inputs["q"].device).to(dtype)
+    if node.op == "load":
+        return _load(captured[int(node.value)], operands).to(dtype)
+    if node.op == "cast":
+        rounded = operands[0].to(node.dtype) if node.dtype.itemsize == 2 else operands[0]
+        return rounded.to(dtype)
+    function = _RENAMED.get(node.op) or getattr(torch, node.op)
+    return function(*operands)
+
+
+def _load(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """A negative index counts from the end, and one that is still outside reads the nearest entry."""
+    if not indices:
+        return tensor
+    inside = [torch.where(i < 0, i + size, i).clamp(0, size - 1) for i, size in zip(indices, tensor.shape, strict=True)]
+    # torch would read a 0-d index on the host.
+    return tensor[tuple(index[None] for index in torch.broadcast_tensors(*inside))][0]
