@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from tilewise import _dispatch
 from tilewise._checks import check_new_tokens, describe
 from tilewise._kernels.shared.buffers import empty_in_order_of, quantized_buffers
-from tilewise._problem import LOG2_E, NO_STATS, TRAINING_STATS, NewTokens, Options, Saved, Tensors
+from tilewise._problem import LOG2_E, NO_STATS, TRAINING_STATS, NewTokens, Options, Saved, Tensors, Wanted
 
 _TENSOR_COUNT, _OPTION_COUNT = 17, 13
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", int | None: "SymInt?", float | None: "float?"}
@@ -89,7 +89,7 @@ def _gradients(
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     saved = saved._replace(stats=saved.stats.contiguous())
-    found = _dispatch.backward(tensors, options, saved, bias_gradient)(tensors, saved)
+    found = _dispatch.backward(tensors, options, saved, Wanted(bias_gradient))(tensors, saved)
     d_sinks = None
     if tensors.sinks is not None:
         sinks = tensors.sinks.to(saved.stats.dtype)[:, None] * LOG2_E

@@ -188,6 +188,10 @@ class Problem:
         return self.packed or self.cached
 
     @property
+    def pairs_shape(self) -> tuple[int, int, int, int]:
+        return self.sequences, self.heads, self.q_length, self.k_length
+
+    @property
     def stats_shape(self) -> tuple[int, int, int, int]:
         planes = self.stat_planes + self.functions.max_scores
         return planes, 1 if self.packed else self.sequences, self.heads, self.q_length

@@ -14,7 +14,7 @@ from tests.support.backends import CPU, CUDA, Backend
 from tests.support.memory import GuardBands, assert_same_bits
 from tests.support.oracle import compare
 from tilewise import _dispatch
-from tilewise._kernels import BuildError
+from tilewise._kernels import BuildError, table
 
 
 def test_explain_names_the_backend_insisted_on(backend):
@@ -51,8 +51,8 @@ def test_choices_on_hopper():
         ),
         "two head dims": ("hopper", gpu.qkv(200, heads=4, kv_heads=1, dim=192, v_dim=128), {}),
         "one query": ("triton", (q[:, :, :1], k, v), {}),
-        "mask": ("triton", (q, k, v), {"mask": torch.ones(200, dtype=torch.bool, device=CUDA)}),
-        "bias": ("triton", (q, k, v), {"bias": gpu.normal(200)}),
+        "mask": ("hopper", (q, k, v), {"mask": torch.ones(200, dtype=torch.bool, device=CUDA)}),
+        "bias": ("hopper", (q, k, v), {"bias": gpu.normal(200)}),
         "dropout": ("hopper", (q, k, v), {"dropout_p": 0.1}),
         "float32": ("triton", (q.float(), k.float(), v.float()), {}),
         "head dim 512": ("triton", gpu.qkv(200, dim=512), {}),
@@ -87,23 +87,15 @@ def test_the_slow_backend_on_a_gpu_warns_once():
     assert "slow `torch` backend" in message
 
 
-class _Unbuildable:
-    """A Hopper backend that takes every call, and whose kernels do not compile."""
-
-    def refusal(self, problem, tensors, insisted):
-        return None
-
-    def plan_forward(self, problem, tensors):
-        def run(tensors):
-            raise BuildError("the compiler gave up")
-
-        return run
+def _give_up(tensors):
+    raise BuildError("the compiler gave up")
 
 
 @pytest.mark.usefixtures("no_plans_or_warnings_yet")
 def test_a_hopper_kernel_that_does_not_build_warns_once_and_is_replaced(monkeypatch, device):
-    load = _dispatch.load_backend
-    monkeypatch.setattr(_dispatch, "load_backend", lambda name: _Unbuildable() if name == "hopper" else load(name))
+    load = table.load_backend
+    unbuildable = table.Backend([table.Kernel("forward", -1, frozenset({"backend"}), lambda *call: _give_up)])
+    monkeypatch.setattr(table, "load_backend", lambda name: unbuildable if name == "hopper" else load(name))
     qkv = Backend(None, device).qkv(40)
     (message,) = _warnings_of_two_calls(*qkv)
     assert "the compiler gave up" in message

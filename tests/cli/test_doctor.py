@@ -27,7 +27,7 @@ def test_every_backend_works_on_hopper(tilewise):
 
 @pytest.fixture
 def only_torch(monkeypatch):
-    monkeypatch.setattr(doctor, "BACKEND_MODULES", ["torch"])
+    monkeypatch.setattr(doctor, "BACKENDS", ["torch"])
 
 
 def test_a_wrong_gradient_fails_it(tilewise, only_torch, monkeypatch):

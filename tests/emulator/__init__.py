@@ -5,6 +5,7 @@ inline PTX or the compiler: those need the GPU tests.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import random
@@ -19,11 +20,11 @@ from tests.emulator.language import STAND_INS, current
 from tests.emulator.machine import Program, TensorMap
 from tests.emulator.values import Pointer, Value
 from tilewise import _dispatch
+from tilewise._kernels.gluon.descriptors import Descriptor
 from tilewise._kernels.portable import decode
 from tilewise._kernels.shared import gpu
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.views import Stride
-from tilewise._kernels.sm90.descriptors import Descriptor
 
 # Few processors, so that each program gets several tiles.
 _GPU = gpu.Gpu("emulator", 90, 3, 232448, 1 << 18)
@@ -63,6 +64,8 @@ def _argument(x):
         return TensorMap(x)
     if isinstance(x, Stride):
         return Value(np.int64(x))
+    if dataclasses.is_dataclass(x):
+        return dataclasses.replace(x, **{name: _stand_in(field) for name, field in vars(x).items()})
     return Value(x) if isinstance(x, (int, float)) else x
 
 
@@ -70,11 +73,11 @@ def _argument(x):
 def _emulated(function):
     """The same code among stand-ins. Numbers become values on the way in, unless they are compile-time constants."""
     body = types.FunctionType(function.__code__, _scope(function.__module__), argdefs=function.__defaults__)
-    at_run_time = [p.annotation is tl.tensor for p in inspect.signature(function).parameters.values()]
+    at_run_time = {name: p.annotation is tl.tensor for name, p in inspect.signature(function).parameters.items()}
 
-    def call(*arguments):
-        pairs = zip(arguments, at_run_time, strict=False)
-        return body(*(Value(x) if dynamic and isinstance(x, (int, float)) else x for x, dynamic in pairs))
+    def call(*arguments, **named):
+        named.update(zip(at_run_time, arguments, strict=False))
+        return body(**{n: Value(x) if at_run_time[n] and isinstance(x, (int, float)) else x for n, x in named.items()})
 
     return call
 
@@ -91,5 +94,5 @@ def _stand_in(member):
     if isinstance(member, types.ModuleType) and member.__name__.startswith("tilewise._kernels"):
         return types.SimpleNamespace(**_scope(member.__name__))
     if not isinstance(member, types.ModuleType) and isinstance(getattr(member, "fn", None), types.FunctionType):
-        return lambda *arguments: _emulated(member.fn)(*arguments)
+        return lambda *arguments, **named: _emulated(member.fn)(*arguments, **named)
     return member

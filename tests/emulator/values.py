@@ -8,12 +8,16 @@ import torch
 import triton.language as tl
 
 NUMPY_TYPES = {
+    tl.int1: np.bool_,
+    tl.uint8: np.uint8,
     tl.int8: np.int8,
+    tl.int16: np.int16,
     tl.int32: np.int32,
     tl.uint32: np.uint32,
     tl.int64: np.int64,
     tl.float16: np.float16,
     tl.float32: np.float32,
+    tl.float64: np.float64,
 }
 KERNEL_TYPES = {np.dtype(numpy_type): kernel_type for kernel_type, numpy_type in NUMPY_TYPES.items()}
 
@@ -37,6 +41,10 @@ class Value:
     @property
     def shape(self):
         return self.data.shape
+
+    @property
+    def dtype(self):
+        return KERNEL_TYPES[self.data.dtype]
 
     def to(self, dtype, bitcast=False):
         return Value(self.data.view(NUMPY_TYPES[dtype]) if bitcast else self.data.astype(NUMPY_TYPES[dtype]))

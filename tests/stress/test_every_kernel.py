@@ -54,15 +54,18 @@ def _fp8():
     return "attention", [x.to(E4M3) for x in HOST.qkv(131, 203, dim=128, **SIZES)], {"v_scale": 0.5}
 
 
-TABLE, DELTA, CAST = "shared.schedule.table", "portable.rowwise.delta", "portable.rowwise.cast"
-FORWARD, KEYS, QUERIES = "{backend}.forward.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
-SHORT = "sm90.short.short"
+TABLE, DELTA, CAST = "shared.schedule.table", "shared.rowwise.delta", "shared.rowwise.cast"
+SHORT, QUANTIZE, BIAS = "sm90.forward.short.short", "portable.quantize.quantize", "portable.backward.extras.bias"
+FORWARD, KEYS, QUERIES = "{forward}.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
 DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
 MODULES = {
-    "triton": {"backend": "portable", "key_sweep": "portable.backward", "query_sweep": "portable.backward"},
-    "hopper": {"backend": "sm90", "key_sweep": "sm90.key_sweep", "query_sweep": "sm90.query_sweep"},
+    "triton": {"forward": "portable.forward"} | dict.fromkeys(["key_sweep", "query_sweep"], "portable.backward.sweeps"),
+    "hopper": {
+        "forward": "sm90.forward.persistent",
+        "key_sweep": "sm90.backward.key_sweep",
+        "query_sweep": "sm90.backward.query_sweep",
+    },
 }
-QUANTIZE = "portable.quantize.quantize"
 
 # Each step, the features that it needs, and kernels that it must launch.
 STEPS = {
@@ -70,7 +73,7 @@ STEPS = {
     "dense long": (functools.partial(_dense, keys=1031), [], [FORWARD, KEYS]),
     "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
-    "mask and bias": (_with_pair_options, ["mask", "bias"], [FORWARD, "portable.backward.bias"]),
+    "mask and bias": (_with_pair_options, ["mask", "bias"], [FORWARD, BIAS]),
     "packed": (_packed, [], [TABLE, FORWARD, KEYS]),
     "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
     "cached": (_cached, [], DECODE),

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewise import _dispatch
 from tilewise._api.dense import gather
 from tilewise._checks import describe
+from tilewise._choice import choose
 
 
 @dataclass(frozen=True)
@@ -27,5 +27,5 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     """Which backend `attention` would use with these arguments, and why. Bad arguments raise as they would there."""
     tensors, gathered = gather(q, k, v, **options, draw_seed=False)
     problem = describe(tensors, gathered)
-    choice = _dispatch.choose(problem, tensors, gathered.backend)
-    return Explanation(choice.name, choice.backend.summary(problem, tensors), choice.passed_over)
+    choice = choose("forward", problem, tensors, gathered)
+    return Explanation(choice.backend, choice.kernel.summary(problem, tensors), choice.passed_over)

@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise._kernels import Append
-from tilewise._kernels.portable.memory import load_rows, padded, store_rows
-from tilewise._kernels.shared.blocks import Shape, clamp, shape_of
 from tilewise._kernels.shared.buffers import allocator, outline_of
+from tilewise._kernels.shared.extents import Shape, shape_of
+from tilewise._kernels.shared.integers import clamp, padded
 from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.rows import load_rows, store_rows
 from tilewise._kernels.shared.rule import Rule, plan_rule, scaled_by
 from tilewise._kernels.shared.sequences import Pages, Ragged, cache_row_of, page_entry, plan_pages, plan_ragged
 from tilewise._kernels.shared.versions import given

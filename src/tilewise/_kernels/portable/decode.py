@@ -13,21 +13,26 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewise._kernels.portable.memory import load_rows, store_rows
-from tilewise._kernels.portable.parts import COHORT, Cut, blocks_of, count_parts, plan_cut
+from tilewise._kernels.portable.key_source import KeySource
+from tilewise._kernels.portable.parts import COHORT, Cut, count_parts, plan_cut, walk_of_sequence
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
-from tilewise._kernels.portable.softmax import KeysAndValues, Running, attend
-from tilewise._kernels.portable.tiles import configure_decode
-from tilewise._kernels.shared.blocks import Shape, narrowed, shape_of
+from tilewise._kernels.portable.softmax import Running, attend
+from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
 from tilewise._kernels.shared.buffers import outline_of
+from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.rows import load_rows, store_rows
 from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule
 from tilewise._kernels.shared.sequences import Ragged, plan_pages, plan_ragged, span_of
 from tilewise._kernels.shared.statistics import LOWEST, Fill, Stats, close_rows, row_index, store_stats
 from tilewise._kernels.shared.views import View, address, strides_of
-from tilewise._problem import Problem, Tensors
+from tilewise._kernels.shared.walks import block_count, narrowed, stored_walk
+from tilewise._problem import TRAINING_STATS, Problem, Tensors
 
+_FEW_QUERIES = 16
+# From this many keys on, more queries are split by keys too, if their tiles would leave most processors idle.
+_MANY_KEYS = 4096
 # A row of a part is stored as its output, then its maximum and sum, padded to keep rows on 16 bytes.
 _EXTRA = tl.constexpr(4)
 
@@ -51,9 +56,23 @@ class Merging:
     parts_at_once: int
 
 
+def has_few_queries(problem: Problem, tensors: Tensors) -> bool:
+    """Whether this kernel is the better one for every sequence of the call."""
+    if problem.packed or problem.stat_planes == TRAINING_STATS:
+        return False
+    if problem.q_length <= _FEW_QUERIES:
+        return True
+    idle = problem.sequences * problem.heads <= required_gpu(problem.device).processors // 3
+    return problem.q_length <= MOST_DECODED and problem.k_length >= _MANY_KEYS and idle and not problem.batch_invariant
+
+
+def decode_summary(problem: Problem, tensors: Tensors) -> str:
+    return "split-key decode kernel"
+
+
 def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     """Takes the sequences of at most `few` queries."""
-    config, options, programs_per_processor = configure_decode(problem, tensors, few)
+    config, options, masks, programs_per_processor = configure_decode(problem, tensors, few)
     cohort = COHORT if problem.cached and problem.sequences > 1 else 1
     overlapped = required_gpu(problem.device).capability >= 90
     merging = Merging(cohort, overlapped, config.keys, config.v_dim, config.v_width, min(4096 // config.v_width, 32))
@@ -67,13 +86,13 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
     q_strides, k_strides, v_strides = map(strides_of, tensors[:3])
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
-    shape, make_rule = shape_of(problem), plan_rule(problem, tensors)
+    shape, make_rule = shape_of(problem), plan_rule(problem, tensors, masks.make)
     make_ragged, pages = plan_ragged(problem, tensors), plan_pages(tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
         partials = torch.empty(floats, dtype=torch.float32, device=problem.device) if may_split else stats.base
         outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
-        source = KeysAndValues(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
+        source = KeySource(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
         ragged, rule = make_ragged(tensors), make_rule(tensors)
         decode(programs, View(tensors.q, *q_strides), source, outputs, shape, ragged, cut, rule, config, merging)
         if may_split:
@@ -85,7 +104,7 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
 @triton.jit
 def decode_kernel(
     q: View,
-    source: KeysAndValues,
+    source: KeySource,
     outputs: Outputs,
     shape: Shape,
     ragged: Ragged,
@@ -124,11 +143,14 @@ def decode_kernel(
     # A program without a part gets no blocks. Had it returned above, the queries' load would wait for the lengths'.
     # Triton 3.9's interpreter cannot spread a scalar condition over a mask.
     real &= tl.full([config.rows], part, tl.int32) < parts
-    blocks = blocks_of(span, shape, config.keys)
-    share = tl.where(part < parts, tl.cdiv(blocks.stop - blocks.start, tl.maximum(parts, 1)), 0)
-    blocks = narrowed(blocks, blocks.start + part * share, blocks.start + (part + 1) * share)
-    blocks = without_masked_ends(blocks, rule, queries, config)
-    running = attend(q_tile, queries, kv_head, source, blocks, rule, rule.factor, shape, config)
+    if rule.masks.lists is None:
+        walk = walk_of_sequence(span, shape, config.keys)
+    else:
+        walk = stored_walk(rule.masks.lists, sequence, kv_head, 0)
+    share = tl.where(part < parts, tl.cdiv(block_count(walk), tl.maximum(parts, 1)), 0)
+    walk = narrowed(walk, walk.start + part * share, walk.start + (part + 1) * share)
+    walk = without_masked_ends(walk, rule, queries, config)
+    running = attend(q_tile, queries, kv_head, source, walk, rule, rule.factor, shape, config)
 
     if parts == 1:
         _finish(running, Queries(sequence, span, heads, rows), real, outputs, shape, rule.sinks, config.v_dim)

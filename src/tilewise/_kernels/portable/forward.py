@@ -4,32 +4,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise._kernels.portable.memory import load_rows, run_of_rows, store_rows
-from tilewise._kernels.portable.scoring import Queries, without_masked_ends
-from tilewise._kernels.portable.softmax import KeysAndValues, attend
-from tilewise._kernels.portable.tiles import configure
-from tilewise._kernels.shared.blocks import Shape, band_of_keys, shape_of, visible_blocks
+from tilewise._kernels.portable.key_source import KeySource
+from tilewise._kernels.portable.scoring import Queries, walk_of_queries
+from tilewise._kernels.portable.softmax import attend
+from tilewise._kernels.portable.tiles import configure, tile_for
 from tilewise._kernels.shared.buffers import outline_of
+from tilewise._kernels.shared.extents import Shape, shape_of
+from tilewise._kernels.shared.gpu import required_gpu
+from tilewise._kernels.shared.integers import table_width
 from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.rows import load_rows, run_of_rows, store_rows
 from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule, scaled_by
-from tilewise._kernels.shared.schedule import Schedule, Tiling, plan_schedule, ticket_count, tile_of
+from tilewise._kernels.shared.schedule import Schedule, plan_schedule, ticket_count, tile_of
 from tilewise._kernels.shared.sequences import plan_pages
 from tilewise._kernels.shared.statistics import Fill, Stats, close_rows, row_index, store_stats
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._problem import Problem, Tensors
 
 
-def plan_prefill(problem: Problem, tensors: Tensors, few: int = 0) -> Fill:
-    config, options = configure("forward", problem, tensors)
+def prefill_summary(problem: Problem, tensors: Tensors) -> str:
+    tile = tile_for("forward", required_gpu(problem.device), tensors.q.dtype, table_width(problem))
+    return f"portable kernel, {tile.rows} queries by {tile.keys} keys"
+
+
+def plan_prefill(problem: Problem, tensors: Tensors, few: int) -> Fill:
+    config, options, masks = configure("forward", problem, tensors)
     launch = Launch(forward_kernel, problem.device, **options)
     token_bytes = (problem.qk_dim + problem.v_dim) * tensors.k.element_size()
-    tickets, schedule = plan_schedule(problem, tensors, Tiling(config.rows, False), problem.heads, token_bytes, few)
+    tickets, schedule = plan_schedule(problem, tensors, config, problem.heads, token_bytes, few)
     q_strides, k_strides, v_strides = map(strides_of, tensors[:3])
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
-    shape, rule, pages = shape_of(problem), plan_rule(problem, tensors), plan_pages(tensors)
+    shape, rule, pages = shape_of(problem), plan_rule(problem, tensors, masks.make), plan_pages(tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
-        source = KeysAndValues(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
+        source = KeySource(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
         q_view, out_view = View(tensors.q, *q_strides), View(out, *out_strides)
         launch(tickets, q_view, source, out_view, stats, shape, schedule(tensors), rule(tensors), config)
 
@@ -39,7 +47,7 @@ def plan_prefill(problem: Problem, tensors: Tensors, few: int = 0) -> Fill:
 @triton.jit
 def forward_kernel(
     q: View,
-    source: KeysAndValues,
+    source: KeySource,
     out: View,
     stats: Stats,
     shape: Shape,
@@ -47,21 +55,19 @@ def forward_kernel(
     rule: Rule,
     config: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) >= ticket_count(schedule, shape, config.rows, False):
+    if tl.program_id(0) >= ticket_count(schedule, shape, config.rows, BY_KEYS=False):
         return
-    sequence, head, rank, span = tile_of(tl.program_id(0), schedule, shape, config.rows, False)
+    sequence, head, rank, span = tile_of(tl.program_id(0), schedule, shape, config.rows, BY_KEYS=False)
     first_row = (tl.cdiv(span.q_length, config.rows) - 1 - rank) * config.rows
     rows = first_row + tl.arange(0, config.rows)
     real = rows < span.q_length
     queries = Queries(sequence, span, head, rows[:, None])
-    band = band_of_keys(shape, span.q_length, span.k_length)
-    blocks = visible_blocks(band, first_row, tl.minimum(first_row + config.rows, span.q_length) - 1, config.keys)
-    blocks = without_masked_ends(blocks, rule, queries, config)
+    walk = walk_of_queries(queries, first_row, rule, shape, config)
 
     q_rows = run_of_rows(q, span.q_row, head, span.q_start + first_row, config.rows)
     q_tile = load_rows(q, q_rows, real, config.qk_dim, config.qk_width)
     factor = scaled_by(rule.factor, rule.q_scale, sequence, head, first_row)
-    running = attend(q_tile, queries, head // shape.group, source, blocks, rule, factor, shape, config)
+    running = attend(q_tile, queries, head // shape.group, source, walk, rule, factor, shape, config)
 
     sink = None if rule.sinks is None else in_base_2(rule.sinks, sequence, head)
     inverse, row_max, row_sum = close_rows(running.row_max, running.row_sum, sink)

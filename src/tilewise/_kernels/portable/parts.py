@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise._kernels.shared.blocks import Blocks, Shape, band_of_keys, visible_blocks
+from tilewise._kernels.shared.band import band_of_keys
+from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.gpu import required_gpu
-from tilewise._kernels.shared.sequences import Ragged, Span, span_of
+from tilewise._kernels.shared.sequences import Ragged, span_of
+from tilewise._kernels.shared.walks import Walk, band_walk, block_count
 from tilewise._problem import UNLIMITED, Problem
 
 COHORT = 256
@@ -53,17 +55,16 @@ def plan_cut(problem: Problem, few: int, rows: int, keys: int, cohort: int, prog
 
 
 @triton.jit
-def blocks_of(span: Span, shape: Shape, KEYS: tl.constexpr) -> Blocks:
-    return visible_blocks(band_of_keys(shape, span.q_length, span.k_length), 0, span.q_length - 1, KEYS)
+def walk_of_sequence(span: Span, shape: Shape, KEYS: tl.constexpr) -> Walk:
+    return band_walk(band_of_keys(shape, span), 0, span.q_length - 1, KEYS)
 
 
 @triton.jit
 def count_parts(sequences: tl.tensor, cut: Cut, ragged: Ragged, shape: Shape, KEYS: tl.constexpr) -> tl.tensor:
     """The parts of each sequence of a cohort. One without keys has one, and one that is not decoded has none."""
     span = span_of(ragged, shape, sequences)
-    seen = blocks_of(span, shape, KEYS)
     decoded = (sequences < shape.sequences) & (span.q_length > 0) & (span.q_length <= cut.few)
-    blocks = tl.where(decoded, seen.stop - seen.start, 0)
+    blocks = tl.where(decoded, block_count(walk_of_sequence(span, shape, KEYS)), 0)
     total = tl.sum(blocks)
     blocks_per_part = tl.cdiv(total, cut.target)
     if sequences.shape[0] > 1:

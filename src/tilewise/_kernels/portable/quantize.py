@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise._kernels import Quantize
-from tilewise._kernels.portable.memory import load_rows, padded, run_of_rows, store_rows
-from tilewise._kernels.portable.rowwise import Extent, row_tiles, rows_of_tile
 from tilewise._kernels.shared import rotation
 from tilewise._kernels.shared.buffers import outline_of, quantized_buffers
 from tilewise._kernels.shared.gpu import required_gpu
+from tilewise._kernels.shared.integers import padded
 from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.rows import load_rows, run_of_rows, store_rows
+from tilewise._kernels.shared.rowwise import Extent, row_tiles, rows_of_tile
 from tilewise._kernels.shared.views import View, across, strides_of
 from tilewise._problem import SCALE_BLOCK
 
@@ -96,7 +97,7 @@ def _quantize_tile(
 
 @triton.jit
 def _rotate(values: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Times `common.rotation.rotation_matrix`, repeated along the diagonal. Its ±1 are exact in any dtype."""
+    """Times `shared.rotation.rotation_matrix`, repeated along the diagonal. Its ±1 are exact in any dtype."""
     row, column = tl.arange(0, config.width)[:, None], tl.arange(0, config.width)[None, :]
     within = row % config.mixed
     parity = within & column

@@ -1,4 +1,4 @@
-"""Each score option, written once for the forward, decode and backward kernels.
+"""Scoring: how a block of products becomes scores, and how their gradient comes back. Every portable kernel asks here.
 
 Index tensors are two-dimensional and broadcast against each other, so the same code serves transposed scores.
 """
@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise._kernels.shared.blocks import Blocks, Shape, band_of_keys, is_seen, narrowed
-from tilewise._kernels.shared.rule import Rule, in_base_2
-from tilewise._kernels.shared.sequences import Span
-from tilewise._kernels.shared.statistics import INFINITY, LOG2_E, LOWEST
+from tilewise._kernels.shared.band import band_of_keys, in_band
+from tilewise._kernels.shared.extents import Shape, Span
+from tilewise._kernels.shared.masks import passes_masks
+from tilewise._kernels.shared.rule import Rule, bias_in_base_2, in_base_2
+from tilewise._kernels.shared.statistics import INFINITY, LOG2_E
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, across, address
+from tilewise._kernels.shared.walks import Walk, band_walk, narrowed, stored_walk
 
 
 class Queries(NamedTuple):
@@ -37,72 +39,105 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_pairs(view: View, queries: Queries, keys: tl.tensor, BY_ROW: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+def _load_pairs(view: View, queries: Queries, keys: tl.tensor, BY_ROW: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """A tile of the mask or the bias. If it is the same for every query, only one row is loaded."""
     rows = tl.minimum(queries.rows, queries.span.q_length - 1) if BY_ROW else 0
     pointers = address(view, queries.sequence, queries.head, rows) + across(view, keys)
-    return tl.load(pointers, keys < queries.span.k_length, 0) if EDGE else tl.load(pointers)
+    return tl.load(pointers, keys < queries.span.k_length, 0) if MASKED else tl.load(pointers)
 
 
 @triton.jit
-def scores_of(
+def positions_inside(queries: Queries, keys: tl.tensor, MASKED: tl.constexpr) -> tuple:
+    """Past a sequence's end the positions repeat, so that a user's function reads nothing out of bounds."""
+    span = queries.span
+    return tl.minimum(queries.rows, span.q_length - 1), tl.minimum(keys, span.k_length - 1) if MASKED else keys
+
+
+@triton.jit
+def score_block(
     scaled: tl.tensor,
     rule: Rule,
     shape: Shape,
     queries: Queries,
     keys: tl.tensor,
-    EDGE: tl.constexpr,
+    first_column: tl.tensor,
     config: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple:
-    """Scores in base 2, -inf where hidden, from q·k times the rule's factor. Also the softcap's slope."""
-    span = queries.span
-    scores, cap_slope = scaled, 1.0
+    """Scores in base 2, -inf where hidden, from q·k times the rule's factor. Also their slope, for `times_slope`."""
+    sequence, span, head = queries.sequence, queries.span, queries.head
+    real_rows, real_keys = positions_inside(queries, keys, MASKED)
+    scores, slope = scaled, 1.0
     if rule.cap is not None:
         squashed = tanh(scaled)
-        scores, cap_slope = squashed * rule.cap, tl.fma(-squashed, squashed, 1.0)
+        scores, slope = squashed * rule.cap, tl.fma(-squashed, squashed, 1.0)
+    if given(config.score_function):
+        scores, slope = config.score_function(scaled, sequence, head, real_rows, real_keys, rule.reads)
+        scores = tl.where(queries.rows < span.q_length, bias_in_base_2(scores), -INFINITY)
     if rule.slopes is not None:
-        distance = tl.abs(queries.rows + (span.k_length - span.q_length) - keys).to(tl.float32)
-        scores -= distance * in_base_2(rule.slopes, queries.sequence, queries.head)
+        scores -= tl.abs(queries.rows + span.diagonal - keys).to(tl.float32) * in_base_2(rule.slopes, sequence, head)
     if given(rule.bias):
-        bias = _load_pairs(rule.bias, queries, keys, config.bias_by_row, EDGE).to(tl.float32)
-        # The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2.
-        scores += tl.where((bias < LOWEST / 2) & (bias > -INFINITY), LOWEST, bias * LOG2_E)
-    if given(rule.mask):
-        scores = tl.where(_load_pairs(rule.mask, queries, keys, config.mask_by_row, EDGE), scores, -INFINITY)
-    if EDGE:
-        seen = is_seen(band_of_keys(shape, span.q_length, span.k_length), queries.rows, keys)
+        scores += bias_in_base_2(_load_pairs(rule.bias, queries, keys, config.bias_by_row, MASKED))
+    if given(rule.masks.dense):
+        scores = tl.where(_load_pairs(rule.masks.dense, queries, keys, config.mask_by_row, MASKED), scores, -INFINITY)
+    if MASKED:
+        seen = in_band(band_of_keys(shape, span), queries.rows, keys)
+        if rule.masks.lists is not None:
+            seen &= passes_masks(rule.masks, sequence, head, real_rows, real_keys, first_column, config)
         scores = tl.where(seen, scores, -INFINITY)
-    return scores, cap_slope
+    return scores, slope
 
 
 @triton.jit
-def without_masked_ends(blocks: Blocks, rule: Rule, queries: Queries, config: tl.constexpr) -> Blocks:
+def times_slope(d_scores: tl.tensor, slope: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """The gradient of the scaled products."""
+    d_products = d_scores * slope
+    if given(config.score_function):
+        # Where a pair is hidden, a user's function need not have a derivative.
+        d_products = tl.where(d_scores == 0.0, 0.0, d_products)
+    return d_products
+
+
+@triton.jit
+def walk_of_queries(queries: Queries, first_row: tl.tensor, rule: Rule, shape: Shape, config: tl.constexpr) -> Walk:
+    """The key blocks of a tile of one head's queries."""
+    if rule.masks.lists is None:
+        last_row = tl.minimum(first_row + config.rows, queries.span.q_length) - 1
+        walk = band_walk(band_of_keys(shape, queries.span), first_row, last_row, config.keys)
+        walk = without_masked_ends(walk, rule, queries, config)
+    else:
+        walk = stored_walk(rule.masks.lists, queries.sequence, queries.head, first_row // config.rows)
+    return walk
+
+
+@triton.jit
+def without_masked_ends(walk: Walk, rule: Rule, queries: Queries, config: tl.constexpr) -> Walk:
     """Drops the key blocks at each end that the mask hides from all these queries: padding, as a rule."""
-    if given(rule.mask):
+    if given(rule.masks.dense):
         STEP: tl.constexpr = config.keys if config.mask_by_row or len(queries.head.shape) > 0 else 2048
         lane = tl.arange(0, STEP)[None, :]
-        end = tl.minimum(blocks.stop * config.keys, queries.span.k_length)
-        first, position = end, blocks.start * config.keys
+        end = tl.minimum(walk.stop * config.keys, queries.span.k_length)
+        first, position = end, walk.start * config.keys
         while position < first:
             keys = position + lane
-            seen = _load_pairs(rule.mask, queries, keys, config.mask_by_row, True)
+            seen = _load_pairs(rule.masks.dense, queries, keys, config.mask_by_row, MASKED=True)
             first = tl.minimum(first, tl.min(tl.where(seen, keys, end)))
             position += STEP
         last, position = first - 1, (end + (STEP - 1)) // STEP * STEP
         while position > last + 1:
             position -= STEP
             keys = position + lane
-            seen = _load_pairs(rule.mask, queries, keys, config.mask_by_row, True)
+            seen = _load_pairs(rule.masks.dense, queries, keys, config.mask_by_row, MASKED=True)
             last = tl.maximum(last, tl.max(tl.where(seen, keys, -1)))
         stop = tl.where(first < end, last // config.keys + 1, 0)
-        blocks = narrowed(blocks, first // config.keys, stop)
-    return blocks
+        walk = narrowed(walk, first // config.keys, stop)
+    return walk
 
 
 @triton.jit
 def hides_all(rule: Rule, queries: Queries, keys: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Whether a padding mask hides every one of these keys."""
     hidden = False
-    if given(rule.mask) and not config.mask_by_row:
-        hidden = tl.max(_load_pairs(rule.mask, queries, keys, False, True).to(tl.int32)) == 0
+    if given(rule.masks.dense) and not config.mask_by_row:
+        hidden = tl.max(_load_pairs(rule.masks.dense, queries, keys, BY_ROW=False, MASKED=True).to(tl.int32)) == 0
     return hidden

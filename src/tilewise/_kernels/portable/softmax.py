@@ -5,20 +5,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise._kernels.portable.memory import load_fp8_pairs, load_keys
-from tilewise._kernels.portable.scoring import Queries, scores_of
-from tilewise._kernels.shared.blocks import Blocks, Shape
-from tilewise._kernels.shared.dropping import is_kept
+from tilewise._kernels.portable.key_source import KeySource, load_fp8_pairs, load_keys
+from tilewise._kernels.portable.scoring import Queries, score_block
+from tilewise._kernels.shared.dropout_draws import is_kept
+from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule, scaled_by
-from tilewise._kernels.shared.sequences import Pages
 from tilewise._kernels.shared.statistics import LOWEST
-from tilewise._kernels.shared.views import View
-
-
-class KeysAndValues(NamedTuple):
-    k: View
-    v: View
-    pages: Pages | None
+from tilewise._kernels.shared.walks import Walk, block_in_run, run_length
 
 
 class Running(NamedTuple):
@@ -27,23 +20,6 @@ class Running(NamedTuple):
     out: Any
     row_max: Any
     row_sum: Any
-
-
-@triton.jit
-def step_count(blocks: Blocks, EDGE: tl.constexpr) -> tl.tensor:
-    whole = blocks.whole_stop - blocks.whole_start
-    return blocks.stop - blocks.start - whole if EDGE else whole
-
-
-@triton.jit
-def block_at(blocks: Blocks, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
-    """One loop takes the whole blocks, and another the edge blocks on both sides of them."""
-    if EDGE:
-        block = blocks.start + step
-        block += tl.where(block >= blocks.whole_start, blocks.whole_stop - blocks.whole_start, 0)
-    else:
-        block = blocks.whole_start + step
-    return block
 
 
 @triton.jit
@@ -62,8 +38,8 @@ def attend(
     q_tile: tl.tensor,
     queries: Queries,
     kv_head: tl.tensor,
-    source: KeysAndValues,
-    blocks: Blocks,
+    source: KeySource,
+    walk: Walk,
     rule: Rule,
     factor: tl.tensor,
     shape: Shape,
@@ -77,17 +53,19 @@ def attend(
         q_tile, factor = _as_float16(q_tile, factor)
     VALUES: tl.constexpr = source.v.base.dtype.element_ty
     WEIGHTS: tl.constexpr = tl.float32 if q_tile.dtype.is_fp32() else tl.float16 if VALUES.is_fp8() else VALUES
-    for EDGE in tl.static_range(2):
-        for step in range(step_count(blocks, EDGE)):
-            first_key = block_at(blocks, step, EDGE) * config.keys
+    for MASKED in tl.static_range(2):
+        for step in range(run_length(walk, MASKED)):
+            first_key = block_in_run(walk, step, MASKED) * config.keys
             keys = first_key + tl.arange(0, config.keys)[None, :]
             span, pages = queries.span, source.pages
-            k_tile = load_keys(source.k, pages, span, kv_head, first_key, EDGE, config.qk_dim, config.qk_width, config)
+            k_tile = load_keys(
+                source.k, pages, span, kv_head, first_key, MASKED, config.qk_dim, config.qk_width, config
+            )
             if not q_tile.dtype.is_fp8():
                 k_tile = k_tile.to(q_tile.dtype)
             products = tl.dot(q_tile, k_tile.T, input_precision=config.precision)
             scaled = products * scaled_by(factor, rule.k_scale, queries.sequence, kv_head, first_key)
-            scores, _ = scores_of(scaled, rule, shape, queries, keys, EDGE, config)
+            scores, _ = score_block(scaled, rule, shape, queries, keys, first_key, config, MASKED)
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             weights, correction = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
@@ -96,11 +74,11 @@ def attend(
                 kept = is_kept(rule.dropout, queries.sequence, queries.head, queries.rows, keys)
                 weights = tl.where(kept, weights, 0.0)
             if config.fp8_pairs:
-                v_tile, odd_columns = load_fp8_pairs(source.v, pages, span, kv_head, first_key, EDGE, config)
+                v_tile, odd_columns = load_fp8_pairs(source.v, pages, span, kv_head, first_key, MASKED, config)
                 odd_out = tl.dot(weights.to(WEIGHTS), odd_columns, odd_out * correction[:, None])
             else:
                 v_tile = load_keys(
-                    source.v, pages, span, kv_head, first_key, EDGE, config.v_dim, config.v_width, config
+                    source.v, pages, span, kv_head, first_key, MASKED, config.v_dim, config.v_width, config
                 )
             out = plus_product(out * correction[:, None], weights.to(WEIGHTS), v_tile.to(WEIGHTS), config)
     if config.fp8_pairs:

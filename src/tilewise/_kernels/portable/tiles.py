@@ -5,18 +5,20 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
 
-from tilewise._kernels.portable.memory import padded
 from tilewise._kernels.portable.tuning import tuned_tile
 from tilewise._kernels.shared.gpu import Gpu, required_gpu
+from tilewise._kernels.shared.integers import padded, table_width
+from tilewise._kernels.shared.listing import PlannedMasks, plan_masks
+from tilewise._kernels.shared.masks import MaskTraits, Patch, is_masked
+from tilewise._kernels.shared.rule import ScoreTraits, traits_of
 from tilewise._kernels.shared.views import is_aligned
 from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
 
 Kernel = Literal["forward", "key_sweep", "query_sweep"]
 
 
-class Tile(NamedTuple):
+class TileSizes(NamedTuple):
     """Queries by keys. Both are powers of two from 16 to 128, so no tile straddles two FP8 scales.
 
     `registers` caps a thread's registers, so that one more program fits a processor. Options that need more lift it.
@@ -29,8 +31,8 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
-@dataclass(frozen=True)
-class Config:
+@dataclass(frozen=True, kw_only=True)
+class Config(ScoreTraits, MaskTraits):
     """All that a portable attention kernel is compiled for, besides its arguments' types."""
 
     rows: int
@@ -41,41 +43,74 @@ class Config:
     v_width: int
     precision: str
     page_size: int
-    mask_by_row: bool
-    bias_by_row: bool
     fp8_pairs: bool
 
 
 # By the larger padded head dim, from 64 up. The Hopper tiles were timed on an H100: forward up to 256, and
 # backward up to 128. The other tables are sized to fit 99 KB of shared memory, the least of any supported GPU.
-_HOPPER: dict[Kernel, dict[int, Tile]] = {
+_HOPPER: dict[Kernel, dict[int, TileSizes]] = {
     "forward": {
-        64: Tile(64, 64, 4, 3, 128),
-        128: Tile(128, 64, 8, 3),
-        256: Tile(128, 64, 8, 2),
-        512: Tile(64, 32, 8, 2),
+        64: TileSizes(64, 64, 4, 3, 128),
+        128: TileSizes(128, 64, 8, 3),
+        256: TileSizes(128, 64, 8, 2),
+        512: TileSizes(64, 32, 8, 2),
     },
-    "key_sweep": {64: Tile(32, 64, 4, 3), 128: Tile(32, 64, 4, 3), 256: Tile(32, 64, 8, 2), 512: Tile(16, 32, 8, 2)},
+    "key_sweep": {
+        64: TileSizes(32, 64, 4, 3),
+        128: TileSizes(32, 64, 4, 3),
+        256: TileSizes(32, 64, 8, 2),
+        512: TileSizes(16, 32, 8, 2),
+    },
     "query_sweep": {
-        64: Tile(64, 64, 4, 3, 168),
-        128: Tile(128, 64, 8, 3),
-        256: Tile(128, 32, 8, 2),
-        512: Tile(32, 32, 8, 2),
+        64: TileSizes(64, 64, 4, 3, 168),
+        128: TileSizes(128, 64, 8, 3),
+        256: TileSizes(128, 32, 8, 2),
+        512: TileSizes(32, 32, 8, 2),
     },
 }
-_OTHER: dict[Kernel, dict[int, Tile]] = {
-    "forward": {64: Tile(128, 64, 4, 3), 128: Tile(128, 32, 4, 3), 256: Tile(64, 32, 4, 2), 512: Tile(32, 16, 4, 2)},
-    "key_sweep": {64: Tile(32, 64, 4, 3), 128: Tile(32, 64, 4, 2), 256: Tile(16, 32, 4, 2), 512: Tile(16, 16, 4, 1)},
-    "query_sweep": {64: Tile(64, 64, 4, 3), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 2), 512: Tile(16, 16, 4, 1)},
+_OTHER: dict[Kernel, dict[int, TileSizes]] = {
+    "forward": {
+        64: TileSizes(128, 64, 4, 3),
+        128: TileSizes(128, 32, 4, 3),
+        256: TileSizes(64, 32, 4, 2),
+        512: TileSizes(32, 16, 4, 2),
+    },
+    "key_sweep": {
+        64: TileSizes(32, 64, 4, 3),
+        128: TileSizes(32, 64, 4, 2),
+        256: TileSizes(16, 32, 4, 2),
+        512: TileSizes(16, 16, 4, 1),
+    },
+    "query_sweep": {
+        64: TileSizes(64, 64, 4, 3),
+        128: TileSizes(64, 32, 4, 2),
+        256: TileSizes(32, 16, 4, 2),
+        512: TileSizes(16, 16, 4, 1),
+    },
 }
-_FLOAT32: dict[Kernel, dict[int, Tile]] = {
-    "forward": {64: Tile(64, 32, 8, 2), 128: Tile(32, 16, 8, 2), 256: Tile(32, 16, 8, 2), 512: Tile(16, 16, 8, 1)},
-    "key_sweep": {64: Tile(32, 32, 4, 2), 128: Tile(16, 32, 4, 2), 256: Tile(16, 16, 8, 1), 512: Tile(16, 16, 8, 1)},
-    "query_sweep": {64: Tile(32, 32, 4, 2), 128: Tile(32, 16, 4, 2), 256: Tile(16, 16, 8, 1), 512: Tile(16, 16, 8, 1)},
+_FLOAT32: dict[Kernel, dict[int, TileSizes]] = {
+    "forward": {
+        64: TileSizes(64, 32, 8, 2),
+        128: TileSizes(32, 16, 8, 2),
+        256: TileSizes(32, 16, 8, 2),
+        512: TileSizes(16, 16, 8, 1),
+    },
+    "key_sweep": {
+        64: TileSizes(32, 32, 4, 2),
+        128: TileSizes(16, 32, 4, 2),
+        256: TileSizes(16, 16, 8, 1),
+        512: TileSizes(16, 16, 8, 1),
+    },
+    "query_sweep": {
+        64: TileSizes(32, 32, 4, 2),
+        128: TileSizes(32, 16, 4, 2),
+        256: TileSizes(16, 16, 8, 1),
+        512: TileSizes(16, 16, 8, 1),
+    },
 }
 
 
-class DecodeTile(NamedTuple):
+class DecodeSizes(NamedTuple):
     """`block_bytes` is the size of one block of keys."""
 
     block_bytes: int
@@ -85,34 +120,39 @@ class DecodeTile(NamedTuple):
     most_keys: int = 128
 
 
-_DECODE = DecodeTile(16384, 4, 3, 2)
+# The most queries of a sequence that the decode kernel takes. They share one list of blocks.
+MOST_DECODED = 128
+_DECODE = DecodeSizes(16384, 4, 3, 2)
 # For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
-_HOPPER_DECODE = DecodeTile(32768, 4, 3, 1)
+_HOPPER_DECODE = DecodeSizes(32768, 4, 3, 1)
 # Half the block lets one short sequence fill the GPU. In a batch it is up to 20% slower.
-_HOPPER_DECODE_ALONE = DecodeTile(16384, 4, 4, 1)
+_HOPPER_DECODE_ALONE = DecodeSizes(16384, 4, 4, 1)
 # A deeper pipeline covers looking pages up: 10% faster at batch 64, but slower for one sequence.
-_HOPPER_DECODE_PAGED = DecodeTile(16384, 4, 5, 2)
+_HOPPER_DECODE_PAGED = DecodeSizes(16384, 4, 5, 2)
 
 
-def table_width(problem: Problem) -> int:
-    return padded(max(problem.qk_dim, problem.v_dim), 64)
-
-
-def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> Tile:
+def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> TileSizes:
     table = _FLOAT32 if dtype == torch.float32 else _HOPPER if gpu.capability == 90 else _OTHER
     tile, tuned = table[kernel][width], tuned_tile(gpu.name, kernel, dtype, width)
-    return tile if tuned is None or tuned == tile[:4] else Tile(*tuned)
+    return tile if tuned is None or tuned == tile[:4] else TileSizes(*tuned)
 
 
-def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Config, dict[str, Any]]:
-    """A kernel's compile-time configuration, and its launch options."""
+def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Config, dict[str, Any], PlannedMasks]:
+    """A kernel's compile-time configuration, its launch options, and its masks."""
     tile = tile_for(kernel, required_gpu(problem.device), tensors.q.dtype, table_width(problem))
-    plain = tensors.mask is None and tensors.bias is None and not problem.dropout_p and problem.softcap is None
+    plain = not is_masked(tensors) and tensors.bias is None and problem.functions.score is None
+    plain = plain and not problem.dropout_p and problem.softcap is None
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers if plain else None}
-    return _config(problem, tensors, tile.rows, tile.keys), options
+    patch = (
+        Patch(tile.keys, tile.rows, by_keys=True)
+        if kernel == "key_sweep"
+        else Patch(tile.rows, tile.keys, by_keys=False)
+    )
+    masks = plan_masks(problem, tensors, patch, "direct")
+    return _config(problem, tensors, tile.rows, tile.keys, masks.traits), options, masks
 
 
-def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Config, dict[str, Any], int]:
+def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Config, dict[str, Any], PlannedMasks, int]:
     """Likewise for the decode kernel, with the number of programs to aim for on each processor."""
     width, float32 = table_width(problem), tensors.q.dtype == torch.float32
     tile = _decode_tile(problem, tensors)
@@ -122,10 +162,11 @@ def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Conf
     rows = min(max(triton.next_power_of_2(few * problem.group), least_rows), most_rows)
     keys = min(max(tile.block_bytes // (width * (4 if float32 else tensors.k.element_size())), 16), tile.most_keys)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    return _config(problem, tensors, rows, keys), options, tile.programs_per_processor
+    masks = plan_masks(problem, tensors, Patch(MOST_DECODED, keys, by_keys=False), "direct", problem.group)
+    return _config(problem, tensors, rows, keys, masks.traits), options, masks, tile.programs_per_processor
 
 
-def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeTile:
+def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeSizes:
     if tensors.k.dtype not in HALF_DTYPES or required_gpu(problem.device).capability != 90:
         return _DECODE
     alone = problem.sequences == 1 and not problem.batch_invariant
@@ -138,17 +179,14 @@ def _precision() -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
-def _varies_by_row(pairs: Tensor | None) -> bool:
-    return pairs is not None and pairs.ndim > 1 and pairs.shape[-2] > 1 and pairs.stride(-2) != 0
-
-
 def _loads_fp8_pairs(problem: Problem, tensors: Tensors) -> bool:
     narrow = tensors.v.dtype in FP8_DTYPES and tensors.q.dtype != torch.float32
     return narrow and problem.v_dim % 32 == 0 and is_aligned(tensors.v)
 
 
-def _config(problem: Problem, tensors: Tensors, rows: int, keys: int) -> Config:
+def _config(problem: Problem, tensors: Tensors, rows: int, keys: int, masks: MaskTraits) -> Config:
     return Config(
+        **traits_of(problem, tensors, masks),
         rows=rows,
         keys=keys,
         qk_dim=problem.qk_dim,
@@ -157,7 +195,5 @@ def _config(problem: Problem, tensors: Tensors, rows: int, keys: int) -> Config:
         v_width=padded(problem.v_dim),
         precision=_precision() if tensors.q.dtype == torch.float32 else "tf32",
         page_size=problem.page_size or 0,
-        mask_by_row=_varies_by_row(tensors.mask),
-        bias_by_row=_varies_by_row(tensors.bias),
         fp8_pairs=rows < 64 and _loads_fp8_pairs(problem, tensors),
     )

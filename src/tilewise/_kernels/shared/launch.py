@@ -18,11 +18,14 @@ from triton.backends.compiler import GPUTarget
 
 from tilewise._kernels import BuildError
 from tilewise._kernels.shared.gpu import INTERPRETED, Gpu, required_gpu
-from tilewise._kernels.shared.versions import launcher_of, ptxas_may_miscompile, source_for, without_wgmma
+from tilewise._kernels.shared.versions import launcher_of, outside_code, ptxas_may_miscompile, source_for, without_wgmma
 from tilewise._kernels.shared.views import AlignedStride, Stride, View
 
 TYPE_NAMES = {
     torch.bool: "u1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float8_e4m3fn: "fp8e4nv",
@@ -81,7 +84,7 @@ def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, A
     constants: dict[tuple[int, ...], Any] = {}
     multiples: dict[tuple[int, ...], int] = {}
     kinds = [_kind(argument, (index,), constants, multiples) for index, argument in enumerate(arguments)]
-    key = (kernel.fn, device, gpu.capability, repr((kinds, constants, multiples, options)))
+    key = (kernel.fn, device, gpu.capability, repr((kinds, constants, multiples, options, outside_code(constants))))
     with _compiling:
         if key not in compiled_kernels:
             hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}

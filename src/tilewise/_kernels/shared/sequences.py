@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise._kernels.shared.blocks import Shape, clamp
+from tilewise._kernels.shared.band import band_of_keys, first_seen
+from tilewise._kernels.shared.extents import Shape, Span, plain_span
+from tilewise._kernels.shared.integers import clamp, quotient
 from tilewise._kernels.shared.views import View, address, plain_strides_of
-from tilewise._problem import Problem, Tensors
+from tilewise._problem import UNLIMITED, Problem, Tensors
 
 
 class Ragged(NamedTuple):
-    """The index tensors of a call. Those that it lacks are None, and cost no instruction."""
+    """The index tensors of a call. Those that it lacks are None, and cost no instruction.
+
+    `skip_unit` is None unless a window or a chunk leaves the start of a cache behind. Then it is a page's size, or 1.
+    """
 
     q_offsets: Any
     k_offsets: Any
@@ -21,6 +26,7 @@ class Ragged(NamedTuple):
     left_padding: Any
     row_count: Any
     appended: Any
+    skip_unit: Any
 
 
 class Pages(NamedTuple):
@@ -28,22 +34,11 @@ class Pages(NamedTuple):
     total: Any
 
 
-class Span(NamedTuple):
-    """A sequence's queries and keys: the outer index of their tensors, their first token, and how many there are."""
-
-    q_row: Any
-    q_start: Any
-    q_length: Any
-    kv_row: Any
-    k_start: Any
-    k_length: Any
-
-
 def plan_ragged(problem: Problem, tensors: Tensors) -> Callable[[Tensors], Ragged]:
     row_count = (tensors.k if tensors.block_table is None else tensors.block_table).shape[0]
-    return lambda t: Ragged(
-        t.q_offsets, t.k_offsets, t.cache_lengths, t.cache_rows, t.left_padding, row_count, problem.appended
-    )
+    skips = problem.cached and (problem.left != UNLIMITED or problem.chunk is not None)
+    numbers = row_count, problem.appended, (problem.page_size or 1) if skips else None
+    return lambda t: Ragged(t.q_offsets, t.k_offsets, t.cache_lengths, t.cache_rows, t.left_padding, *numbers)
 
 
 def plan_pages(tensors: Tensors) -> Callable[[Tensors], Pages | None]:
@@ -85,13 +80,28 @@ def span_of(ragged: Ragged, shape: Shape, sequence: tl.tensor) -> Span:
     if ragged.k_offsets is not None:
         kv_row = zero
         k_start, k_length = packed_range(ragged.k_offsets, sequence, shape.sequences, shape.k_length)
-    if ragged.cache_lengths is not None:
+    if ragged.cache_lengths is None:
+        span = plain_span((q_row, q_start, q_length, kv_row, k_start, k_length))
+    else:
         kv_row = clamp(cache_row_of(ragged, real), 0, ragged.row_count - 1)
-        end = tl.minimum(clamp(tl.load(ragged.cache_lengths + real), 0, shape.k_length) + added, shape.k_length)
+        # New tokens that do not fit are dropped, and the queries stay where they are.
+        end = clamp(tl.load(ragged.cache_lengths + real), 0, shape.k_length) + added
+        stored_end = tl.minimum(end, shape.k_length)
         if ragged.left_padding is not None:
-            k_start = clamp(tl.load(ragged.left_padding + real), 0, end)
-        k_length = end - k_start
-    return Span(q_row, q_start, q_length, kv_row, k_start, k_length)
+            k_start = clamp(tl.load(ragged.left_padding + real), 0, stored_end)
+        span = Span(q_row, q_start, q_length, kv_row, k_start, stored_end - k_start, end - k_start - q_length, zero)
+        if ragged.skip_unit is not None:
+            span = _without_keys_left_behind(span, shape, ragged.skip_unit)
+    return span
+
+
+@triton.jit
+def _without_keys_left_behind(span: Span, shape: Shape, unit: tl.tensor) -> Span:
+    """An engine reuses the slots that no query sees any more. They may hold NaN, which a weight of 0 would pass on."""
+    first_slot = span.k_start + clamp(first_seen(band_of_keys(shape, span), 0), 0, span.k_length)
+    skipped = tl.maximum(quotient(first_slot, unit) * unit - span.k_start, 0)
+    k_start, k_length, diagonal = span.k_start + skipped, span.k_length - skipped, span.diagonal - skipped
+    return Span(span.q_row, span.q_start, span.q_length, span.kv_row, k_start, k_length, diagonal, skipped)
 
 
 @triton.jit

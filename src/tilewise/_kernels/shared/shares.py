@@ -18,11 +18,12 @@ _TILES_PER_PROCESSOR = 3
 
 
 class KeyGradients:
-    def __init__(self, problem: Problem, tensors: Tensors, keys_per_tile: int) -> None:
+    def __init__(self, problem: Problem, tensors: Tensors, keys_per_tile: int, heads_apart: bool) -> None:
+        """`heads_apart` gives each head a share of its own, as heads with different lists of blocks need."""
         tiles = tensors.k.shape[0] * problem.kv_heads * triton.cdiv(problem.k_length, keys_per_tile)
         enough = required_gpu(problem.device).processors * _TILES_PER_PROCESSOR
         divisors = [cut for cut in range(1, problem.group + 1) if problem.group % cut == 0]
-        self._cut = next((cut for cut in divisors if tiles * cut >= enough), problem.group)
+        self._cut = next((cut for cut in divisors if tiles * cut >= enough and not heads_apart), problem.group)
         self.shares = problem.kv_heads * self._cut
         self._finals = self._buffers = [allocator(tensors.k), allocator(tensors.v)]
         if self._cut > 1:

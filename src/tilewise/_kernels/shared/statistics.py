@@ -12,8 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise import _problem
-from tilewise._kernels.shared.blocks import Shape
-from tilewise._kernels.shared.sequences import Span
+from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.views import Stride
 
 LOG2_E = tl.constexpr(_problem.LOG2_E)
@@ -24,24 +23,28 @@ _TRAINING_STATS = tl.constexpr(_problem.TRAINING_STATS)
 
 
 class Stats(NamedTuple):
-    """A contiguous (planes, batch, heads, seq) tensor. With no planes, `base` is any float32 tensor."""
+    """A contiguous (planes, batch, heads, seq) tensor. With no planes, `base` is any float32 tensor.
+
+    `maxima` is None, or one more plane, for each row's largest score.
+    """
 
     base: Any
     plane_stride: Any
     planes: Any
+    maxima: Any
 
 
 # Writes a call's output and statistics into tensors that the caller made.
 Fill = Callable[[_problem.Tensors, Tensor, Stats], None]
 
 
-def stats_argument(stats: Tensor) -> Stats:
-    return Stats(stats, Stride(stats.stride(0)), stats.shape[0])
+def stats_argument(stats: Tensor, with_maxima: bool = False) -> Stats:
+    return Stats(stats, Stride(stats.stride(0)), stats.shape[0] - with_maxima, stats[-1] if with_maxima else None)
 
 
 def absent_stats(device: torch.device) -> Stats:
     """Leaves the statistics out at run time, so that asking for them needs no second variant of a kernel."""
-    return Stats(torch.empty(0, dtype=torch.float32, device=device), Stride(0), 0)
+    return Stats(torch.empty(0, dtype=torch.float32, device=device), Stride(0), 0, None)
 
 
 @triton.jit
@@ -63,6 +66,7 @@ def close_rows(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tuple
 
 @triton.jit
 def store_stats(stats: Stats, index: tl.tensor, wanted: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> None:
+    _store_maxima(stats, index, wanted, row_max, row_sum)
     if stats.planes > 0:
         blind = row_sum == 0.0
         log_sum = tl.log2(tl.where(blind, 1.0, row_sum))
@@ -73,6 +77,12 @@ def store_stats(stats: Stats, index: tl.tensor, wanted: tl.tensor, row_max: tl.t
         if stats.planes == _TRAINING_STATS:
             tl.store(stats.base + stats.plane_stride + index, rounded, wanted)
             tl.store(stats.base + 2 * stats.plane_stride + index, remainder, wanted)
+
+
+@triton.jit
+def _store_maxima(stats: Stats, index: tl.tensor, wanted: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> None:
+    if stats.maxima is not None:
+        tl.store(stats.maxima + index, tl.where(row_sum == 0.0, -INFINITY, row_max * LN_2), wanted)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,21 @@ def source_for(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any]
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
     # Triton's own key for the disk cache depends on which kernels the process compiled before, so it often misses.
     key = (_digest_of_kernels(), kernel.fn.__module__, kernel.fn.__name__, signature, constants, hints)
-    source.hash = lambda: hashlib.sha256(repr(key).encode()).hexdigest()
+    source.hash = lambda: hashlib.sha256(repr((key, outside_code(constants))).encode()).hexdigest()
     return source
+
+
+def outside_code(constants: dict[Any, Any]) -> list[str]:
+    """Digests of the jit functions among a kernel's constants, with all that they call. They may come from anywhere."""
+    fields = [x for value in constants.values() for x in (vars(value).values() if is_dataclass(value) else [value])]
+    unwrapped = [field.value if isinstance(field, gl.constexpr) else field for field in fields]
+    return [function.cache_key for function in unwrapped if isinstance(function, triton.JITFunction)]
 
 
 @functools.cache
 def _digest_of_kernels() -> str:
-    backends = Path(__file__).parents[1]
-    files = [backends.parent / "_problem.py", *sorted(backends.rglob("*.py"))]
+    kernels = Path(__file__).parents[1]
+    files = [kernels.parent / "_problem.py", *sorted(kernels.rglob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -46,6 +46,11 @@ def plain_strides_of(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(map(Stride, (*_moving_strides(tensor), 0, 0, 0)[:4]))
 
 
+def varies_by_row(pairs: Tensor) -> bool:
+    """Whether a mask or a bias differs between queries."""
+    return pairs.ndim > 1 and pairs.shape[-2] > 1 and pairs.stride(-2) != 0
+
+
 def optional_view(tensor: Tensor | None, strides: Sequence[Any]) -> View | None:
     return None if tensor is None else View(tensor, *strides)
 

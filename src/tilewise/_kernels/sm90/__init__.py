@@ -1,1 +1,1 @@
-"""The `hopper` backend: persistent, warp-specialised Gluon kernels for sm_90."""
+"""The `hopper` backend: Gluon kernels around the wgmma of sm_90."""

@@ -1,4 +1,4 @@
-"""Products over a head dim that is no power of two.
+"""wgmma's products, over a head dim that need be no power of two.
 
 Gluon's shapes are powers of two, and TMA pads a tile with zeros for free, but the tensor cores would pay for the
 padding. So a product takes the FIRST columns and then the REST, if any: 64 and 32 for head dim 96. Each piece is one
@@ -9,8 +9,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tilewise._kernels.sm90.pipeline import ROWS, accumulator_layout
-from tilewise._kernels.sm90.scoring import per_row
+from tilewise._kernels.gluon import ptx
+from tilewise._kernels.gluon.fragments import per_row
+
+# The rows of one warpgroup's wgmma.
+ROWS = gl.constexpr(64)
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
+
+
+@gluon.jit
+def blank(COLUMNS: gl.constexpr, OPERAND_BITS: gl.constexpr = 16) -> gl.tensor:
+    """An accumulator of zeros."""
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, OPERAND_BITS))
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, accumulator: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """x in 16 bits, as a product's left operand. Unless the conversion is pinned here, ptxas repacks and spills."""
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator.type.layout, 2)
+    return ptx.pin_pairs(gl.convert_layout(x.to(dtype), LAYOUT, assert_trivial=True))
 
 
 @gluon.jit
@@ -18,8 +39,7 @@ def start_scores(
     rows: gl.shared_memory_descriptor, columns: gl.shared_memory_descriptor, FIRST: gl.constexpr, REST: gl.constexpr
 ) -> gl.base_value:
     """`rows` times the transpose of `columns`."""
-    COUNT: gl.constexpr = columns.shape[0]
-    start = gl.zeros([ROWS, COUNT], gl.float32, accumulator_layout(COUNT, rows.dtype.primitive_bitwidth))
+    start = blank(columns.shape[0], rows.dtype.primitive_bitwidth)
     a, b = piece_of(rows, 0, FIRST), piece_of(columns, 0, FIRST).permute([1, 0])
     pending = warpgroup_mma(a, b, start, use_acc=False, is_async=True)
     if REST:
@@ -37,9 +57,9 @@ def piece_of(
 
 @gluon.jit
 def new_output(FIRST: gl.constexpr, REST: gl.constexpr) -> tuple:
-    out: gl.tuple = (gl.zeros([ROWS, FIRST], gl.float32, accumulator_layout(FIRST)),)
+    out: gl.tuple = (blank(FIRST),)
     if REST:
-        out += (gl.zeros([ROWS, REST], gl.float32, accumulator_layout(REST)),)
+        out += (blank(REST),)
     return out
 
 

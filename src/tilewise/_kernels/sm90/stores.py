@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tilewise._kernels.gluon import ptx
+from tilewise._kernels.gluon.fragments import column_numbers, per_row, row_numbers
 from tilewise._kernels.shared.views import View, across, address
-from tilewise._kernels.sm90 import ptx
-from tilewise._kernels.sm90.scoring import column_numbers, per_row, row_numbers
 
 
 @gluon.constexpr_function

@@ -1,16 +1,18 @@
 """Tile sizes of the Hopper kernels, by head dim, measured on an H100. Nothing is tuned at call time."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewise._kernels.portable.memory import padded
-from tilewise._kernels.portable.tiles import table_width
+from tilewise._kernels.shared.integers import padded, table_width
+from tilewise._kernels.shared.masks import MaskTraits, Patch, is_masked
+from tilewise._kernels.shared.rule import ScoreTraits, traits_of
 from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors
 
-MAX_HEAD_DIM = 256
+# The registers of each thread at launch, by warpgroups that compute. The loading warp then gives most of its up.
+REGISTERS = {2: 168, 3: 128}
 
 
-class QueryTile(NamedTuple):
+class QuerySizes(NamedTuple):
     """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
 
     `overlap` runs the product with V behind the next block's softmax. `baton`, which needs it, makes the warpgroups
@@ -25,44 +27,66 @@ class QueryTile(NamedTuple):
     overlap: bool = False
     baton: bool = False
 
+    @property
+    def patch(self) -> Patch:
+        return Patch(64 * self.groups, self.keys, by_keys=False)
+
 
 # By the larger padded head dim, but for 96, which stands for 65 to 96, and 192, for a wider q with a V of up to 128.
-# At 64 a third warpgroup hides more than overlap does.
 FORWARD = {
-    64: QueryTile(3, 128, 4, 4, 2),
-    96: QueryTile(3, 64, 4, 4, 2, overlap=True, baton=True),
-    128: QueryTile(2, 128, 2, 2, overlap=True),
-    192: QueryTile(3, 64, 2, 3, overlap=True),
-    256: QueryTile(2, 64, 2, 2, overlap=True),
+    # A third warpgroup hides more than overlap does.
+    64: QuerySizes(3, 128, 4, 4, 2),
+    # The baton gains 5% here, and under 1% at wider heads.
+    96: QuerySizes(3, 64, 4, 4, 2, overlap=True, baton=True),
+    # More slots gain nothing. Three warpgroups with 64 keys gain 1% at 8192 tokens, and lose 3% at 1024.
+    128: QuerySizes(2, 128, 2, 2, overlap=True),
+    192: QuerySizes(3, 64, 2, 3, overlap=True),
+    256: QuerySizes(2, 64, 2, 2, overlap=True),
 }
 # Pages take many small loads, and a third warpgroup gives the loading warp more time for each.
-FORWARD_PAGED = {**FORWARD, 128: QueryTile(3, 64, 4, 4, 2, overlap=True)}
+FORWARD_PAGED = {**FORWARD, 128: QuerySizes(3, 64, 4, 4, 2, overlap=True)}
 FORWARD_FP8 = {
-    64: QueryTile(3, 128, 4, 4, 2),
-    96: QueryTile(3, 64, 4, 4, 2, overlap=True, baton=True),
-    128: QueryTile(3, 64, 4, 4, 2, overlap=True),
-    192: QueryTile(3, 64, 3, 3, overlap=True),
-    256: QueryTile(2, 64, 3, 2, overlap=True),
+    64: QuerySizes(3, 128, 4, 4, 2),
+    96: QuerySizes(3, 64, 4, 4, 2, overlap=True, baton=True),
+    128: QuerySizes(3, 64, 4, 4, 2, overlap=True),
+    192: QuerySizes(3, 64, 3, 3, overlap=True),
+    256: QuerySizes(2, 64, 3, 2, overlap=True),
 }
-# Up to head dim 64, the short kernel is the faster one while a query sees no more keys than this.
-SHORT, SHORT_KEYS = QueryTile(1, 64, 2, 2), 640
+# For masks, a bias and a user's function: two warpgroups match a block mask's 128 rows, and have registers to spare.
+FORWARD_PAIRWISE = {
+    64: QuerySizes(2, 128, 4, 4, 2, overlap=True),
+    96: FORWARD[128],
+    128: FORWARD[128],
+    192: FORWARD[256],
+    256: FORWARD[256],
+}
+# Up to head dim 64, the short kernel is the faster one while a query sees no more keys than this. At head dim 128 it
+# is 6 to 36% slower than the persistent one, and with blocks of 128 keys or a third slot up to 23% slower.
+SHORT, SHORT_KEYS = QuerySizes(1, 64, 2, 2), 640
 _TILE_BYTES = 224 << 10
-QUERY_SWEEP = {64: QueryTile(2, 128, 4, 4), 128: QueryTile(2, 128, 2, 2), 256: QueryTile(2, 64, 2, 1)}
+QUERY_SWEEP = {64: QuerySizes(2, 128, 4, 4), 128: QuerySizes(2, 128, 2, 2), 256: QuerySizes(2, 64, 2, 1)}
 
 
-class KeyTile(NamedTuple):
+class KeySizes(NamedTuple):
     keys: int
     rows: int
     key_slots: int
 
+    @property
+    def patch(self) -> Patch:
+        return Patch(self.keys, self.rows, by_keys=True)
+
 
 # At 128 a second slot for keys does not fit.
-KEY_SWEEP = {64: KeyTile(128, 128, 2), 128: KeyTile(128, 64, 1), 256: KeyTile(64, 64, 1)}
+KEY_SWEEP = {64: KeySizes(128, 128, 2), 128: KeySizes(128, 64, 1), 256: KeySizes(64, 64, 1)}
 
 
-@dataclass(frozen=True)
-class Dims:
-    """A head dim lies in a tile of `width` columns, and is multiplied in the pieces `first` and `rest`."""
+@dataclass(frozen=True, kw_only=True)
+class Config(ScoreTraits, MaskTraits):
+    """A head dim lies in a tile of `width` columns, and is multiplied in the pieces `first` and `rest`.
+
+    Unless it is `windowed`, the band is tested on one side only.
+    """
 
     qk_dim: int
     qk_width: int
@@ -75,8 +99,8 @@ class Dims:
     windowed: bool
 
 
-@dataclass(frozen=True)
-class QueryConfig(Dims):
+@dataclass(frozen=True, kw_only=True)
+class QueryConfig(Config):
     groups: int
     keys: int
     key_slots: int
@@ -84,72 +108,89 @@ class QueryConfig(Dims):
     query_slots: int
     overlap: bool
     baton: bool
-    out_through_queries: bool
-    page_size: int
+    halves_first_block: bool = False
+    out_through_queries: bool = False
+    page_size: int = 0
 
 
-@dataclass(frozen=True)
-class KeyConfig(Dims):
+@dataclass(frozen=True, kw_only=True)
+class KeyConfig(Config):
+    """The tensor cores subtract a row statistic wherever nothing stands between the product and the subtraction."""
+
     keys: int
     rows: int
     key_slots: int
+    adds_lse: bool
+    adds_delta: bool
 
 
-def _forward_row(problem: Problem) -> int:
-    if problem.qk_dim > 128 >= problem.v_dim:
-        return 192
-    return 96 if 64 < problem.v_dim <= problem.qk_dim <= 96 else table_width(problem)
-
-
-def may_be_short(problem: Problem) -> bool:
+def may_be_short(problem: Problem, tensors: Tensors) -> bool:
     """Whether the short kernel would take this call at some length."""
-    return table_width(problem) == 64 and not problem.ragged
+    return table_width(problem) == 64 and not problem.ragged and tensors.captured is None
 
 
-def is_short(problem: Problem) -> bool:
+def is_short(problem: Problem, tensors: Tensors) -> bool:
     """Judged by the middle query."""
     diagonal = problem.k_length - problem.q_length // 2
     seen = min(diagonal + problem.right, problem.k_length) - max(diagonal - problem.left, 0)
-    return may_be_short(problem) and seen <= SHORT_KEYS
+    return may_be_short(problem, tensors) and min(seen, problem.chunk or seen) <= SHORT_KEYS
 
 
-def short_config(problem: Problem, tensors: Tensors) -> QueryConfig:
-    dims = _dims(problem, padded(problem.qk_dim, 32), padded(problem.v_dim, 32), tensors.q.dtype in FP8_DTYPES)
-    return _query_config(dims, SHORT, False, 0)
+def forward_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:
+    if _is_pairwise(problem, tensors):
+        table = FORWARD_PAIRWISE
+    else:
+        table = (
+            FORWARD_FP8 if tensors.q.dtype in FP8_DTYPES else FORWARD if problem.page_size is None else FORWARD_PAGED
+        )
+    if problem.qk_dim > 128 >= problem.v_dim:
+        return table[192]
+    return table[96 if 64 < problem.v_dim <= problem.qk_dim <= 96 else table_width(problem)]
 
 
-def forward_config(problem: Problem, tensors: Tensors) -> QueryConfig:
-    table = FORWARD_FP8 if tensors.q.dtype in FP8_DTYPES else FORWARD if problem.page_size is None else FORWARD_PAGED
-    tile = table[_forward_row(problem)]
-    qk_width, v_width = padded(problem.qk_dim, 32), padded(problem.v_dim, 32)
-    fp8 = tensors.q.dtype in FP8_DTYPES
-    qk_bytes = qk_width * tensors.q.element_size() * (64 * tile.groups * tile.query_slots + tile.keys * tile.key_slots)
+def short_config(problem: Problem, tensors: Tensors, masks: MaskTraits) -> QueryConfig:
+    return QueryConfig(**_common(problem, tensors, masks, 32), **SHORT._asdict())
+
+
+def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks: MaskTraits) -> QueryConfig:
+    common = _common(problem, tensors, masks, 32)
+    qk_width, v_width = common["qk_width"], common["v_width"]
+    qk_rows = 64 * sizes.groups * sizes.query_slots + sizes.keys * sizes.key_slots
+    v_rows = 64 * sizes.groups + sizes.keys * sizes.value_slots
     # Where there is no room for a tile of its own, the output leaves through the queries'.
-    crowded = qk_bytes + 2 * v_width * (64 * tile.groups + tile.keys * tile.value_slots) > _TILE_BYTES
-    assert not crowded or (qk_width >= v_width and not fp8)
-    return _query_config(_dims(problem, qk_width, v_width, fp8), tile, crowded, problem.page_size or 0)
+    crowded = qk_width * tensors.q.element_size() * qk_rows + 2 * v_width * v_rows > _TILE_BYTES
+    assert not crowded or (qk_width >= v_width and tensors.q.dtype not in FP8_DTYPES)
+    return QueryConfig(
+        **common,
+        **sizes._asdict(),
+        halves_first_block=sizes.keys > 64 and not _is_pairwise(problem, tensors),
+        out_through_queries=crowded,
+        page_size=problem.page_size or 0,
+    )
 
 
-def query_sweep_config(problem: Problem) -> QueryConfig:
-    return _query_config(_backward_dims(problem), QUERY_SWEEP[table_width(problem)], False, 0)
+def query_sweep_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks: MaskTraits) -> QueryConfig:
+    return QueryConfig(**_common(problem, tensors, masks, min(table_width(problem), 128)), **sizes._asdict())
 
 
-def key_sweep_config(problem: Problem) -> KeyConfig:
-    return KeyConfig(**vars(_backward_dims(problem)), **KEY_SWEEP[table_width(problem)]._asdict())
+def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks: MaskTraits) -> KeyConfig:
+    common = _common(problem, tensors, masks, min(table_width(problem), 128))
+    # A user's function may give NaN for the queries past the end, whose weights only a mask then makes 0.
+    common["windowed"] |= problem.functions.score is not None
+    return KeyConfig(**common, **sizes._asdict(), adds_lse=common["linear"], adds_delta=not problem.dropout_p)
 
 
-def _query_config(dims: Dims, tile: QueryTile, out_through_queries: bool, page_size: int) -> QueryConfig:
-    return QueryConfig(**vars(dims), **tile._asdict(), out_through_queries=out_through_queries, page_size=page_size)
+def _is_pairwise(problem: Problem, tensors: Tensors) -> bool:
+    return is_masked(tensors) or tensors.bias is not None or problem.functions.score is not None
 
 
-def _backward_dims(problem: Problem) -> Dims:
-    least = min(table_width(problem), 128)
-    return _dims(problem, padded(problem.qk_dim, least), padded(problem.v_dim, least))
-
-
-def _dims(problem: Problem, qk_width: int, v_width: int, fp8: bool = False) -> Dims:
-    qk, v = _pieces(problem.qk_dim, qk_width, 32 if fp8 else 16), _pieces(problem.v_dim, v_width, 16)
-    return Dims(problem.qk_dim, qk_width, *qk, problem.v_dim, v_width, *v, problem.left != UNLIMITED)
+def _common(problem: Problem, tensors: Tensors, masks: MaskTraits, least_width: int) -> dict[str, Any]:
+    fields = traits_of(problem, tensors, masks) | {"windowed": problem.left != UNLIMITED or problem.chunk is not None}
+    for name, dim, least in (("qk", problem.qk_dim, 32 // tensors.q.element_size()), ("v", problem.v_dim, 16)):
+        width = padded(dim, least_width)
+        first, rest = _pieces(dim, width, least)
+        fields |= {f"{name}_dim": dim, f"{name}_width": width, f"{name}_first": first, f"{name}_rest": rest}
+    return fields
 
 
 def _pieces(dim: int, width: int, least: int) -> tuple[int, int]:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 import tilewise
-from tilewise._dispatch import BACKEND_MODULES
 from tilewise._kernels.portable import tuning
+from tilewise._kernels.table import BACKENDS
 from tilewise._tools.bench import results
 from tilewise._tools.bench.errors import UserError, one_line
 from tilewise._tools.bench.report import Table
@@ -22,7 +22,7 @@ _CHECKS = {"forward and backward": (_WORKLOAD, True), "one query": (_WORKLOAD.la
 def doctor(json: output.JsonFlag = False) -> None:
     """Show the versions, the GPU and the backends that run here, and check each against float64."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    backends = [_examine(name, device) for name in output.progress(list(BACKEND_MODULES))]
+    backends = [_examine(name, device) for name in output.progress(list(BACKENDS))]
     result = results.document("doctor", 1, ncu=_ncu(), tiles=_tiles(), backends=backends)
     if json:
         output.print_json(result)

@@ -9,7 +9,7 @@ import torch
 
 import tilewise
 from tilewise import ladder
-from tilewise._dispatch import BACKEND_MODULES
+from tilewise._kernels.table import BACKENDS
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.profile.targets import resolve
 from tilewise._tools.profile.workload import DTYPES, Workload
@@ -28,7 +28,7 @@ def call_for(
         raise UserError(f"{target} is plain PyTorch and has no kernel of its own; `tilewise profile` can measure it")
     if backward and target in CATALOG:
         raise UserError("the rungs have no backward pass; leave out --backward")
-    if options and target not in (AUTOMATIC, *BACKEND_MODULES):
+    if options and target not in (AUTOMATIC, *BACKENDS):
         raise UserError(f"{target} takes no {' or '.join(options)}; name a backend, or none")
     if target in CATALOG:
         function = _unchecked(CATALOG[target], workload, capability)

@@ -8,7 +8,7 @@ import torch
 
 import tilewise
 from tilewise import ladder
-from tilewise._dispatch import BACKEND_MODULES
+from tilewise._kernels.table import BACKENDS
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.user_function import load_function
 from tilewise._tools.profile.workload import Workload
@@ -30,11 +30,11 @@ def resolve(target: str) -> Callable[..., Any]:
     """A function of (q, k, v, causal)."""
     if target in ladder.RUNGS:
         return ladder.rung(target)
-    if target in BACKEND_MODULES:
+    if target in BACKENDS:
         return functools.partial(tilewise.attention, backend=target)  # type: ignore[arg-type]
     if ":" in target:
         return load_function(target)
     raise UserError(
-        f"nothing is named {target!r}; use a backend ({', '.join(BACKEND_MODULES)}), "
+        f"nothing is named {target!r}; use a backend ({', '.join(BACKENDS)}), "
         f"a rung ({', '.join(ladder.RUNGS)}) or module:function"
     )

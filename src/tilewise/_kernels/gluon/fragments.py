@@ -1,0 +1,42 @@
+"""Indices into a tile of scores that lies in registers. Of each 8 columns of a row, four lanes hold 2 each."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def row_numbers(like: gl.tensor) -> gl.tensor:
+    return gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
+
+
+@gluon.jit
+def column_numbers(like: gl.tensor) -> gl.tensor:
+    return gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+
+
+@gluon.jit
+def per_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def by_lane(x: gl.tensor) -> gl.tensor:
+    """With the axes row, run of 8 columns, lane, and column within the lane's pair."""
+    return x.reshape([x.shape[0], x.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
+def lane_sums_of(x: gl.tensor) -> gl.tensor:
+    """Each lane's share of each row's sum, which takes no shuffle."""
+    return gl.sum(gl.sum(by_lane(x), 3), 1)
+
+
+@gluon.jit
+def split_columns(like: gl.tensor, first_column: gl.tensor) -> tuple:
+    """The columns' positions as a sum: a part that is known when compiling, and one that is the same within a lane.
+
+    Moved to the row's side of a comparison, the second leaves the compiler constants to compare with, where it would
+    otherwise keep a register for each column.
+    """
+    columns = column_numbers(like)[None, :]
+    return columns & ~6, first_column + (columns & 6)

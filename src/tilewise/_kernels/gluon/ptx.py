@@ -1,0 +1,98 @@
+"""All the inline PTX, each piece with the reason that Gluon alone will not do."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """Tells ptxas that x is the same in every lane, which keeps what follows from it in uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def draw(counter: gl.tensor, last: gl.tensor) -> gl.tensor:
+    """Counts up, and wraps to 0 after `last`. Gluon has no wrapping atomic."""
+    PTX: gl.constexpr = """{
+        .reg .pred leader;
+        elect.sync _|leader, -1;
+        @leader atom.global.inc.u32 $0, [$1], $2;
+        selp.b32 $0, $0, 0, leader;
+        redux.sync.or.b32 $0, $0, -1;
+    }"""
+    return gl.inline_asm_elementwise(PTX, "=r,l,r", [counter, last], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _signal_code(action: str, channel: int) -> str:
+    # Triton takes one named barrier for each partition, counting from 0.
+    return f"bar.{action} {15 - channel}, 256;"
+
+
+@gluon.jit
+def signal(CHANNEL: gl.constexpr) -> None:
+    """Lets the warpgroup that awaits this channel go on. A named barrier is cheaper than Gluon's mbarrier calls."""
+    gl.inline_asm_elementwise(_signal_code("arrive", CHANNEL), "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def await_signal(CHANNEL: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(_signal_code("sync", CHANNEL), "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def finish_tma_stores() -> None:
+    """Waits until earlier TMA stores have landed. Gluon's wait ends once they have read shared memory."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; fence.proxy.async;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def tanh(x: gl.tensor) -> gl.tensor:
+    """The hardware's one-instruction tanh, good to 11 bits, which Gluon does not offer."""
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def zero_below(x: gl.tensor, number: gl.tensor, threshold: gl.tensor) -> gl.tensor:
+    """x, or 0 where the number is below the threshold. From `where`, ptxas makes all tests first, and packs them."""
+    PTX: gl.constexpr = "{.reg .pred below; setp.lt.s32 below, $2, $3; selp.f32 $0, 0f00000000, $1, below;}"
+    return gl.inline_asm_elementwise(PTX, "=f,f,r,r", [x, number, threshold], gl.float32, True, 1)
+
+
+@gluon.jit
+def pin(x: gl.tensor) -> gl.tensor:
+    """Keeps the compiler from moving the arithmetic that made x past this point."""
+    return gl.inline_asm_elementwise("", "=r,0", [x], gl.float32, False, 1)
+
+
+@gluon.jit
+def pin_index(x: gl.tensor) -> gl.tensor:
+    """Keeps what follows from x from being computed before this point.
+
+    Triton 3.9 would make the descriptors of several products at once, and they do not fit the uniform registers.
+    """
+    return gl.inline_asm_elementwise("", "=r,0", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def pin_pairs(x: gl.tensor) -> gl.tensor:
+    """Likewise for 16 bits."""
+    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)
+
+
+@gluon.jit
+def any_in_warp(flags: gl.tensor) -> gl.tensor:
+    """Whether a flag is set in any of this warp's 16 rows, as a scalar that other warps may disagree on.
+
+    A branch on it may hold no barrier. Gluon makes a scalar only by a reduction over all warps, so the vote is passed
+    from one piece of PTX to the next, in a scope that the first opens and the second closes.
+    """
+    gl.static_assert(flags.shape[0] == 64, "the code assumes one warpgroup, with two rows in each lane")
+    VOTE: gl.constexpr = """{
+        .reg .pred flagged;
+        or.b32 $0, $2, $3;
+        setp.ne.s32 flagged, $0, 0;
+        vote.sync.any.pred flagged, flagged, -1;
+    """
+    gl.inline_asm_elementwise(VOTE, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, flagged; }", "=r", [], gl.int32, False, 1) != 0

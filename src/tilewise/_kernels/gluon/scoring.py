@@ -1,0 +1,199 @@
+"""Scoring: how a block of products becomes scores, and how their gradient comes back. Every Gluon kernel asks here.
+
+A block's rows are queries and its columns keys, or with `config.by_keys` the other way round.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewise._kernels.gluon import ptx
+from tilewise._kernels.gluon.fragments import by_lane, column_numbers, lane_sums_of, row_numbers, split_columns
+from tilewise._kernels.shared.band import Band, first_seen, last_seen
+from tilewise._kernels.shared.dropout_draws import draw
+from tilewise._kernels.shared.extents import Span
+from tilewise._kernels.shared.integers import clamp
+from tilewise._kernels.shared.masks import WORDS_PER_ROW, passes_masks
+from tilewise._kernels.shared.rule import Rule, bias_in_base_2, in_base_2, scaled_by
+from tilewise._kernels.shared.statistics import INFINITY, LOG2_E
+from tilewise._kernels.shared.versions import given
+from tilewise._kernels.shared.views import across, address
+from tilewise._kernels.shared.walks import Block
+
+# Below this, a fused multiply-subtract and a rounded product give weights that agree to 11 bits.
+FUSED_LIMIT = gl.constexpr(2.0**13)
+
+
+class Rows(NamedTuple):
+    """The rows of one warpgroup, from `first` on, in one head. `list_number` names their tile's list, if it has one."""
+
+    sequence: Any
+    head: Any
+    kv_head: Any
+    span: Span
+    band: Band
+    first: Any
+    factor: Any
+    list_number: Any
+
+
+class Fetched(NamedTuple):
+    """What a block's scores need from global memory. `bits` is empty, or holds its mask, a word a row for each lane."""
+
+    block: Block
+    factor: Any
+    bits: Any
+
+
+class Scores(NamedTuple):
+    """A score in base 2 is `tile` times `factor`. `slope` is its derivative by the scaled product, in base e."""
+
+    tile: Any
+    factor: Any
+    slope: Any
+
+
+@gluon.jit
+def factor_of_queries(rule: Rule, sequence: gl.tensor, head: gl.tensor, first: gl.tensor) -> gl.tensor:
+    return scaled_by(rule.factor, rule.q_scale, sequence, head, gl.maximum(first, 0))
+
+
+@gluon.jit
+def fetch(rule: Rule, rows: Rows, block: Block, like: gl.tensor, config: gl.constexpr) -> Fetched:
+    """Called while the products are being made, which hides the wait. `like` has their shape and layout."""
+    bits: gl.tuple = ()
+    if rule.masks.bits is not None:
+        like = lane_sums_of(like)
+        patch = rows.list_number.to(gl.int64) * rule.masks.lists.capacity + block.place
+        words = rule.masks.bits + (patch * config.tile_rows + rows.first % config.tile_rows) * WORDS_PER_ROW
+        words += row_numbers(like)[:, None] * WORDS_PER_ROW + column_numbers(like)[None, :]
+        bits = (gl.load(words, block.masked, -1),)
+    factor = scaled_by(rows.factor, rule.k_scale, rows.sequence, rows.kv_head, block.number * config.block_columns)
+    return Fetched(block, factor, bits)
+
+
+@gluon.jit
+def score_block(
+    products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
+) -> Scores:
+    """The scores, with a factor of 1, and -inf where hidden. `masked` may be known when compiling."""
+    scores = _with_options(products, fetched, rule, rows, masked, config)
+    values = scores.tile * scores.factor
+    if masked:
+        values = _hide_unseen(values, fetched, rule, rows, config)
+    return Scores(values, 1.0, scores.slope)
+
+
+@gluon.jit
+def score_whole_block(products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> Scores:
+    """For a block that needs no mask. It leaves the factor for the caller to fuse with what follows."""
+    return _with_options(products, fetched, rule, rows, False, config)
+
+
+@gluon.jit
+def times_slope(weights: gl.tensor, slope: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """What turns a weight's gradient, less delta, into the scaled product's gradient."""
+    sloped = weights * slope
+    if given(config.score_function) and len(slope.shape) > 0:
+        # Where a pair is hidden, a user's function need not have a derivative.
+        sloped = gl.where(weights == 0.0, 0.0, sloped)
+    return sloped
+
+
+@gluon.jit
+def _with_options(
+    products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
+) -> Scores:
+    values, factor, slope = products, fetched.factor, 1.0
+    first_column = fetched.block.number * config.block_columns
+    if rule.cap is not None:
+        values, factor = ptx.tanh(values * factor), rule.cap
+        slope = gl.fma(-values, values, 1.0)
+    if given(config.score_function):
+        queries, keys = _positions(products, rows, first_column, masked, config)
+        changed, slope = config.score_function(values * factor, rows.sequence, rows.head, queries, keys, rule.reads)
+        values, factor = gl.broadcast(changed, products)[0], LOG2_E
+    if rule.slopes is not None:
+        fixed, shift = split_columns(products, first_column)
+        own_columns = (
+            rows.first + row_numbers(products) + (-rows.span.diagonal if config.by_keys else rows.span.diagonal)
+        )
+        distance = (own_columns[:, None] - shift).to(gl.float32) - fixed.to(gl.float32)
+        values, factor = values * factor - gl.abs(distance) * in_base_2(rule.slopes, rows.sequence, rows.head), 1.0
+    if given(rule.bias):
+        queries, keys = _positions(products, rows, first_column, masked, config)
+        starts = address(rule.bias, rows.sequence, rows.head, queries if config.bias_by_row else 0)
+        values, factor = gl.fma(values, factor, bias_in_base_2(gl.load(starts + across(rule.bias, keys)))), 1.0
+    return Scores(values, factor, slope)
+
+
+@gluon.jit
+def _positions(
+    like: gl.tensor, rows: Rows, first_column: gl.tensor, masked: gl.base_value, config: gl.constexpr
+) -> tuple:
+    """Of the queries and the keys. Past a sequence's ends they repeat, so that no tensor is read out of bounds."""
+    row_count = rows.span.k_length if config.by_keys else rows.span.q_length
+    by_row = clamp(rows.first + row_numbers(like), 0, row_count - 1)[:, None]
+    by_column = first_column + column_numbers(like)[None, :]
+    if masked:
+        by_column = gl.minimum(by_column, rows.band.columns - 1)
+    return (by_column, by_row) if config.by_keys else (by_row, by_column)
+
+
+@gluon.jit
+def _hide_unseen(scores: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> gl.tensor:
+    first_column = fetched.block.number * config.block_columns
+    if rule.masks.bits is not None:
+        scores = _hide_by_bits(scores, fetched.bits[0])
+    else:
+        scores = _hide_outside_band(scores, rows, first_column, config)
+        # The whole blocks of a list have passed the masks.
+        if config.has_masks and (rule.masks.lists is None or fetched.block.masked):
+            queries, keys = _positions(scores, rows, first_column, True, config)
+            seen = passes_masks(rule.masks, rows.sequence, rows.head, queries, keys, first_column, config)
+            scores = gl.where(seen, scores, -INFINITY)
+    return scores
+
+
+@gluon.jit
+def _hide_outside_band(scores: gl.tensor, rows: Rows, first_column: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """Without a left window, only one side needs a test."""
+    band, row = rows.band, rows.first + row_numbers(scores)
+    fixed, shift = split_columns(scores, first_column)
+    if config.by_keys or config.windowed:
+        lowest = first_seen(band, row)
+        if config.by_keys:
+            lowest = gl.where(row < rows.span.k_length, lowest, band.columns)
+        scores = gl.where(fixed >= gl.maximum(lowest, 0)[:, None] - shift, scores, -INFINITY)
+    if config.windowed or not config.by_keys:
+        highest = gl.minimum(last_seen(band, row), band.columns - 1)
+        scores = gl.where(fixed <= highest[:, None] - shift, scores, -INFINITY)
+    return scores
+
+
+@gluon.jit
+def _hide_by_bits(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
+    """The bits cover the band too. A lane's columns are its word's bits, in order."""
+    words = gl.broadcast(words[:, None, :][:, :, :, None], by_lane(scores))[0].reshape(scores.shape)
+    words = gl.convert_layout(words, scores.type.layout, assert_trivial=True)
+    fixed, _ = split_columns(scores, 0)
+    return gl.where((words & (1 << (fixed >> 2 | fixed & 1))) != 0, scores, -INFINITY)
+
+
+@gluon.jit
+def where_kept(x: gl.tensor, like: gl.tensor, rule: Rule, rows: Rows, block: Block, config: gl.constexpr) -> gl.tensor:
+    """x, and 0 where dropout drops a weight of this block."""
+    if rule.dropout is not None:
+        sequence, head, first_column = rows.sequence, rows.head, block.number * config.block_columns
+        by_row = draw(rule.dropout, config.by_keys, sequence, head, rows.first, row_numbers(like)[:, None])
+        by_column = draw(rule.dropout, not config.by_keys, sequence, head, first_column, column_numbers(like)[None, :])
+        x = ptx.zero_below(x, by_row * by_column, rule.dropout.threshold)
+    return x
+
+
+@gluon.jit
+def any_huge(rounded_lse: gl.tensor) -> gl.tensor:
+    """Whether any of these rows is too large for a fused multiply-subtract. Absent rows hold +inf."""
+    huge = (gl.abs(rounded_lse) >= FUSED_LIMIT) & (rounded_lse < INFINITY)
+    return ptx.uniform(gl.max(huge.to(gl.int32), 0)) != 0

@@ -1,0 +1,155 @@
+"""Makes a map of which blocks a mask hides, shows in part or shows in full: from a BlockMask's lists, or by looking."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewise._kernels.shared.integers import padded
+from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.masks import FULL, HIDDEN, NO_MASKS, PARTIAL, Kinds, Masks, MaskTraits, passes_masks
+from tilewise._kernels.shared.versions import given
+from tilewise._kernels.shared.views import View, across, address, plain_strides_of
+from tilewise._mods.emit import kernel_functions
+from tilewise._problem import BlockLists
+
+_AT_ONCE = tl.constexpr(256)
+_LARGEST_PIECE = 128
+
+Survey = Callable[[Masks], Tensor]
+
+
+class Grid(NamedTuple):
+    """A map's shape."""
+
+    sequences: Any
+    heads: Any
+    query_blocks: Any
+    key_blocks: Any
+
+
+class Listed(NamedTuple):
+    """The counts and the blocks of one kind, and the room that a list has."""
+
+    counts: View
+    blocks: View
+    room: Any
+
+
+def grid_of(sizes: Sequence[int], block_size: tuple[int, int]) -> Grid:
+    return Grid(sizes[0], sizes[1], triton.cdiv(sizes[2], block_size[0]), triton.cdiv(sizes[3], block_size[1]))
+
+
+def plan_kinds_argument(grid: Grid, block_size: tuple[int, int]) -> Callable[[Tensor], Kinds]:
+    strides = plain_strides_of(torch.empty(tuple(grid), device="meta"))
+    return lambda kinds: Kinds(View(kinds, *strides), *block_size)
+
+
+def plan_spread(lists: BlockLists, grid: Grid, device: torch.device) -> Callable[[BlockLists], Tensor]:
+    """The map that a BlockMask's lists stand for."""
+    launch, strides = Launch(spread_kernel, device), [x is not None and plain_strides_of(x) for x in lists]
+
+    def listed(lists: BlockLists, first: int) -> Listed | None:
+        counts, blocks = lists[first : first + 2]
+        if counts is None or blocks is None:
+            return None
+        return Listed(View(counts, *strides[first]), View(blocks, *strides[first + 1]), blocks.shape[3])
+
+    def run(lists: BlockLists) -> Tensor:
+        kinds = torch.empty(tuple(grid), dtype=torch.uint8, device=device)
+        launch(grid.sequences * grid.heads * grid.query_blocks, kinds, listed(lists, 0), listed(lists, 2), grid)
+        return kinds
+
+    return run
+
+
+@triton.jit
+def spread_kernel(kinds: tl.tensor, partial: Listed, full: Listed, grid: Grid) -> None:
+    """One program for each block of queries."""
+    program = tl.program_id(0)
+    flat_head, query_block = program // grid.query_blocks, program % grid.query_blocks
+    place, row = (
+        (flat_head // grid.heads, flat_head % grid.heads, query_block),
+        kinds + program.to(tl.int64) * grid.key_blocks,
+    )
+    for first in range(0, grid.key_blocks, _AT_ONCE):
+        blocks = first + tl.arange(0, _AT_ONCE)
+        tl.store(row + blocks, HIDDEN, blocks < grid.key_blocks)
+    _mark(row, partial, place, grid, PARTIAL)
+    if given(full):
+        _mark(row, full, place, grid, FULL)
+
+
+@triton.jit
+def _mark(row: tl.tensor, listed: Listed, place: tl.tuple, grid: Grid, KIND: tl.constexpr) -> None:
+    """Entries that name no block are passed over."""
+    count = tl.minimum(tl.load(address(listed.counts, place[0], place[1], place[2])), listed.room)
+    entries = address(listed.blocks, place[0], place[1], place[2])
+    tl.debug_barrier()
+    for first in range(0, count, _AT_ONCE):
+        index = first + tl.arange(0, _AT_ONCE)
+        blocks = tl.load(entries + across(listed.blocks, index), index < count, -1)
+        tl.store(row + blocks, KIND, (blocks >= 0) & (blocks < grid.key_blocks))
+
+
+def plan_looking(sizes: Sequence[int], block_size: tuple[int, int], traits: MaskTraits, device: torch.device) -> Survey:
+    """The map of a dense mask, or of a mask function, over (batch, heads, queries, keys)."""
+    grid, launch = grid_of(sizes, block_size), Launch(survey_kernel, device, num_warps=8)
+    rows = min(padded(block_size[0]), _LARGEST_PIECE) if traits.mask_by_row else 1
+    piece = MaskTraits(
+        **vars(traits) | {"tile_rows": rows, "block_columns": min(padded(block_size[1]), _LARGEST_PIECE)}
+    )
+
+    def run(masks: Masks) -> Tensor:
+        kinds = torch.empty(tuple(grid), dtype=torch.uint8, device=device)
+        launch(math.prod(grid), kinds, masks, grid, block_size, (sizes[2], sizes[3]), piece)
+        return kinds
+
+    return run
+
+
+def plan_survey(
+    program: str, captured: Sequence[Tensor], sizes: Sequence[int], block_size: tuple[int, int], device: torch.device
+) -> Callable[[Sequence[Tensor]], Tensor]:
+    """The map of a mask function, from the tensors that it reads."""
+    functions = kernel_functions(program, captured, sizes)
+    traits = MaskTraits(0, 0, by_keys=False, mask_by_row=True, mask_function=functions.function)
+    look = plan_looking(sizes, block_size, traits, device)
+    return lambda captured: look(NO_MASKS._replace(reads=functions.arguments(captured)))
+
+
+@triton.jit
+def survey_kernel(
+    kinds: tl.tensor, masks: Masks, grid: Grid, block_size: tl.tuple, lengths: tl.tuple, piece: tl.constexpr
+) -> None:
+    """One program for each block, which it looks at piece by piece."""
+    program = tl.program_id(0)
+    key_block, query_block = program % grid.key_blocks, program // grid.key_blocks % grid.query_blocks
+    flat_head = program // grid.key_blocks // grid.query_blocks
+    sequence, head = flat_head // grid.heads, flat_head % grid.heads
+    query_end = tl.minimum((query_block + 1) * block_size[0], lengths[0])
+    key_end = tl.minimum((key_block + 1) * block_size[1], lengths[1])
+    # Bit 0 says that a pair is hidden, and bit 1 that one is seen.
+    met = tl.zeros([piece.tile_rows, piece.block_columns], tl.int8)
+    for first_query in range(query_block * block_size[0], query_end, piece.tile_rows):
+        queries = tl.minimum(first_query + tl.arange(0, piece.tile_rows), query_end - 1)[:, None]
+        for first_key in range(key_block * block_size[1], key_end, piece.block_columns):
+            lane = tl.arange(0, piece.block_columns)[None, :]
+            # Whole, aligned pieces of a dense mask are read 16 bytes at a time.
+            if given(masks.dense) and (first_key % 16 == 0) & (first_key + piece.block_columns <= key_end):
+                met |= _met(masks, sequence, head, queries, first_key // 16 * 16 + lane, piece)
+            else:
+                met |= _met(masks, sequence, head, queries, tl.minimum(first_key + lane, key_end - 1), piece)
+    any_hidden, any_seen = tl.max(met & 1) != 0, tl.max(met & 2) != 0
+    tl.store(kinds + program, tl.where(any_seen, tl.where(any_hidden, PARTIAL, FULL), HIDDEN))
+
+
+@triton.jit
+def _met(
+    masks: Masks, sequence: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor, piece: tl.constexpr
+) -> tl.tensor:
+    return passes_masks(masks, sequence, head, queries, keys, 0, piece).to(tl.int8) + 1

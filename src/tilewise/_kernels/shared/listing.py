@@ -1,0 +1,238 @@
+"""Turns a call's mask into what one kernel walks: a list of blocks for each tile, and bits for the partial blocks.
+
+Both are made anew for each call, on the GPU, so a captured graph serves any values in the mask. With bits, an attention
+kernel is the same for every mask, and heads that share a mask share the work of evaluating it.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewise._kernels.shared.band import Band, band_of_keys, band_of_queries, in_band
+from tilewise._kernels.shared.extents import Shape, dense_span, shape_of
+from tilewise._kernels.shared.gpu import required_gpu
+from tilewise._kernels.shared.integers import quotient
+from tilewise._kernels.shared.kinds import Grid, grid_of, plan_kinds_argument, plan_looking, plan_spread
+from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.masks import (
+    FULL,
+    HIDDEN,
+    NO_MASKS,
+    WORDS_PER_ROW,
+    Kinds,
+    Masks,
+    MaskTraits,
+    Patch,
+    is_masked,
+    passes_masks,
+)
+from tilewise._kernels.shared.views import View, address, strides_of, varies_by_row
+from tilewise._kernels.shared.walks import LIST_EXTRA, LIST_HEADER, Lists, band_walk, list_counts, list_entries
+from tilewise._mods.emit import kernel_functions
+from tilewise._mods.program import parse
+from tilewise._problem import UNLIMITED, Problem, Tensors
+
+_AT_ONCE = tl.constexpr(128)
+# Bits have room for every block to be partial. Past this and q's own size, the kernel evaluates the mask itself.
+_BYTES_FOR_BITS = 32 << 20
+_BIT_PROGRAMS_PER_PROCESSOR = 8
+
+# "direct" walks the band and asks the mask in every block, but a block mask always has its lists.
+Way = Literal["direct", "bits"]
+
+
+class PlannedMasks(NamedTuple):
+    make: Callable[[Tensors], Masks]
+    traits: MaskTraits
+    listed: bool = False
+    lists_by_head: bool = False
+
+
+class ListGrid(NamedTuple):
+    """There is a list for each of `tiles` in each of `heads`, which stands for `heads_together` query heads."""
+
+    heads: Any
+    heads_together: Any
+    tiles: Any
+
+
+def plan_masks(problem: Problem, tensors: Tensors, patch: Patch, way: Way, heads_together: int = 1) -> PlannedMasks:
+    """`heads_together` is the count of heads whose rows share a tile."""
+    if not is_masked(tensors):
+        return PlannedMasks(lambda tensors: NO_MASKS, MaskTraits(**asdict(patch)))
+    source = (
+        _dense_source(problem, tensors, patch) if tensors.mask is not None else _block_source(problem, tensors, patch)
+    )
+    if way == "direct" and tensors.mask is not None:
+        return PlannedMasks(source.masks, source.traits)
+
+    held, streamed = (problem.k_length, problem.q_length) if patch.by_keys else (problem.q_length, problem.k_length)
+    tiles, capacity = triton.cdiv(held, patch.tile_rows), triton.cdiv(streamed, patch.block_columns)
+    words_per_head = tiles * capacity * patch.tile_rows * WORDS_PER_ROW.value
+    sequences, heads = source.distinct
+    with_bits = way == "bits" and 4 * sequences * heads * words_per_head <= max(_BYTES_FOR_BITS, tensors.q.nbytes)
+    if not with_bits:
+        sequences, heads = source.grid[:2]
+    grid = ListGrid(triton.cdiv(heads, heads_together), heads_together if heads > 1 else 1, tiles)
+    count, strides = sequences * grid.heads * tiles, (grid.heads * tiles * (sequences > 1), tiles * (grid.heads > 1))
+    enough = required_gpu(problem.device).processors * _BIT_PROGRAMS_PER_PROCESSOR
+    programs_per_list = min(triton.cdiv(enough, count), capacity)
+    device, shape = problem.device, shape_of(problem)
+    write_lists, write_bits = Launch(list_kernel, device), Launch(bits_kernel, device, num_warps=8)
+
+    def make(tensors: Tensors) -> Masks:
+        masks = source.masks(tensors)
+        entries = torch.empty(count * (capacity + LIST_EXTRA.value), dtype=torch.int32, device=device)
+        lists = Lists(entries, capacity, *strides)
+        write_lists(count, lists, source.kinds(masks), grid, shape, patch)
+        if not with_bits:
+            return Masks(masks.dense, masks.kinds, masks.reads, lists, None)
+        bits = torch.empty(sequences * heads * words_per_head, dtype=torch.int32, device=device)
+        write_bits(count * programs_per_list, bits, lists, masks, grid, shape, programs_per_list, source.traits)
+        return Masks(None, None, None, lists, bits)
+
+    return PlannedMasks(make, MaskTraits(**asdict(patch)) if with_bits else source.traits, True, heads > 1)
+
+
+class _Source(NamedTuple):
+    """A call's own mask. `distinct` counts the sequences and the heads that differ in any pair, not just in kinds."""
+
+    masks: Callable[[Tensors], Masks]
+    kinds: Callable[[Masks], Kinds]
+    grid: Grid
+    distinct: tuple[int, int]
+    traits: MaskTraits
+
+
+def _dense_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
+    assert tensors.mask is not None
+    mask = tensors.mask.expand(problem.pairs_shape)
+    strides, traits = strides_of(mask), MaskTraits(**asdict(patch), has_masks=True, mask_by_row=varies_by_row(mask))
+    sizes = [size if stride else 1 for size, stride in zip(mask.shape[:3], strides, strict=False)] + [problem.k_length]
+    queries, keys = (patch.block_columns, patch.tile_rows) if patch.by_keys else (patch.tile_rows, patch.block_columns)
+    block_size = (queries if traits.mask_by_row else UNLIMITED, keys)
+    grid, look = grid_of(sizes, block_size), plan_looking(sizes, block_size, traits, problem.device)
+    argument = plan_kinds_argument(grid, block_size)
+
+    def masks(tensors: Tensors) -> Masks:
+        return Masks(View(tensors.mask, *strides), None, None, None, None)
+
+    return _Source(masks, lambda masks: argument(look(masks)), grid, (grid.sequences, grid.heads), traits)
+
+
+def _block_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
+    captured, program, block_size = tensors.captured, problem.functions.mask, problem.functions.block_size
+    assert captured is not None and captured.lists is not None and block_size is not None
+    functions = None if program is None else kernel_functions(program, captured.by_mask, problem.pairs_shape)
+    read = frozenset() if program is None else parse(program)[-1].varies
+    listed = [max(x.shape[axis] for x in captured.lists if x is not None) for axis in range(2)]
+    grid = grid_of((*map(min, listed, problem.pairs_shape), *problem.pairs_shape[2:]), block_size)
+    spread, argument = plan_spread(captured.lists, grid, problem.device), plan_kinds_argument(grid, block_size)
+    traits = MaskTraits(
+        **asdict(patch),
+        has_masks=True,
+        mask_function=functions and functions.function,
+        kinds_align=block_size[0 if patch.by_keys else 1] % patch.block_columns == 0,
+    )
+
+    def masks(tensors: Tensors) -> Masks:
+        assert tensors.captured is not None and tensors.captured.lists is not None
+        reads = functions and functions.arguments(tensors.captured.by_mask)
+        return Masks(None, argument(spread(tensors.captured.lists)), reads, None, None)
+
+    distinct = problem.sequences if "b" in read else grid.sequences, problem.heads if "h" in read else grid.heads
+    return _Source(masks, lambda masks: masks.kinds, grid, distinct, traits)
+
+
+class _Tile(NamedTuple):
+    sequence: Any
+    head: Any
+    first_row: Any
+    row_count: Any
+    band: Band
+
+
+@triton.jit
+def _tile_of_list(number: tl.tensor, grid: ListGrid, shape: Shape, patch: tl.constexpr) -> _Tile:
+    flat_head = number // grid.tiles
+    sequence, head = flat_head // grid.heads, flat_head % grid.heads * grid.heads_together
+    span = dense_span(shape, sequence)
+    band = band_of_queries(shape, span) if patch.by_keys else band_of_keys(shape, span)
+    row_count = shape.k_length if patch.by_keys else shape.q_length
+    return _Tile(sequence, head, number % grid.tiles * patch.tile_rows, row_count, band)
+
+
+@triton.jit
+def list_kernel(lists: Lists, kinds: Kinds, grid: ListGrid, shape: Shape, patch: tl.constexpr) -> None:
+    """One program for each list. It has the blocks that both the band and the mask show, the whole ones first."""
+    tile = _tile_of_list(tl.program_id(0), grid, shape, patch)
+    last_row = tl.minimum(tile.first_row + patch.tile_rows, tile.row_count) - 1
+    walk = band_walk(tile.band, tile.first_row, last_row, patch.block_columns)
+    # Keys past the end must be masked in every block.
+    ragged = (tile.first_row + patch.tile_rows > tile.row_count) & patch.by_keys
+    whole_stop = tl.where(ragged, walk.whole_start, walk.whole_stop)
+    entries, used = list_entries(lists, tl.program_id(0)), 0
+    for MASKED in tl.static_range(2):
+        for first in range(walk.start, walk.stop, _AT_ONCE):
+            blocks = first + tl.arange(0, _AT_ONCE)
+            lowest, highest = _kinds_under(kinds, tile, last_row, tl.minimum(blocks, walk.stop - 1), grid, patch)
+            whole = (lowest == FULL) & (blocks >= walk.whole_start) & (blocks < whole_stop)
+            chosen = ((blocks < walk.stop) & (highest != HIDDEN) & ~whole if MASKED else whole).to(tl.int32)
+            tl.store(entries + used + tl.cumsum(chosen) - 1, blocks, chosen != 0)
+            used += tl.sum(chosen)
+        tl.store(entries - LIST_HEADER + MASKED, used)
+
+
+@triton.jit
+def _kinds_under(
+    kinds: Kinds, tile: _Tile, last_row: tl.tensor, blocks: tl.tensor, grid: ListGrid, patch: tl.constexpr
+) -> tuple:
+    """The lowest and the highest kind among the mask's blocks that each of a kernel's blocks overlaps."""
+    height, width = (kinds.keys, kinds.queries) if patch.by_keys else (kinds.queries, kinds.keys)
+    first = quotient(blocks * patch.block_columns, width)
+    last = quotient(tl.minimum((blocks + 1) * patch.block_columns, tile.band.columns) - 1, width)
+    lowest, highest = tl.full(blocks.shape, FULL, tl.uint8), tl.full(blocks.shape, HIDDEN, tl.uint8)
+    for head in range(tile.head, tile.head + grid.heads_together):
+        for row in range(quotient(tile.first_row, height), quotient(last_row, height) + 1):
+            for step in range(tl.max(last - first) + 1):
+                column = tl.minimum(first + step, last)
+                query_block, key_block = (column, row) if patch.by_keys else (row, column)
+                kind = tl.load(address(kinds.view, tile.sequence, head, query_block) + key_block)
+                lowest, highest = tl.minimum(lowest, kind), tl.maximum(highest, kind)
+    return lowest, highest
+
+
+@triton.jit
+def bits_kernel(
+    bits: tl.tensor,
+    lists: Lists,
+    masks: Masks,
+    grid: ListGrid,
+    shape: Shape,
+    programs_per_list: tl.tensor,
+    traits: tl.constexpr,
+) -> None:
+    """Which pairs of each masked block are seen. Bit i of a word is the i-th column that its lane holds."""
+    number = tl.program_id(0) // programs_per_list
+    tile, lane = _tile_of_list(number, grid, shape, traits), tl.arange(0, 2 * WORDS_PER_ROW)[None, :]
+    rows = tile.first_row + tl.arange(0, traits.tile_rows)[:, None]
+    real_rows = tl.minimum(rows, tile.row_count - 1)
+    whole, every = list_counts(lists, number)
+    for place in range(whole + tl.program_id(0) % programs_per_list, every, programs_per_list):
+        first_column = tl.load(list_entries(lists, number) + place) * traits.block_columns
+        by_column = tl.zeros([traits.tile_rows, 2 * WORDS_PER_ROW], tl.int32)
+        for run in tl.static_range(traits.block_columns // 8):
+            columns = first_column + 8 * run + lane
+            real_columns = tl.minimum(columns, tile.band.columns - 1)
+            queries, keys = (real_columns, real_rows) if traits.by_keys else (real_rows, real_columns)
+            seen = passes_masks(masks, tile.sequence, tile.head, queries, keys, first_column, traits)
+            by_column |= (seen & in_band(tile.band, rows, columns)).to(tl.int32) << (2 * run)
+        by_column = tl.where(rows < tile.row_count, by_column << (lane & 1), 0)
+        words = tl.sum(by_column.reshape([traits.tile_rows, WORDS_PER_ROW, 2]), 2)
+        first_word = (number.to(tl.int64) * lists.capacity + place) * (traits.tile_rows * WORDS_PER_ROW)
+        offsets = tl.arange(0, traits.tile_rows)[:, None] * WORDS_PER_ROW + tl.arange(0, WORDS_PER_ROW)[None, :]
+        tl.store(bits + first_word + offsets, words)

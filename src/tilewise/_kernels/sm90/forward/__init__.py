@@ -1,0 +1,1 @@
+"""The forward kernels, and their plans."""

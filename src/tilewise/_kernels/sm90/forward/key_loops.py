@@ -1,0 +1,265 @@
+"""One warpgroup's loop over the key blocks of a forward tile, in two forms.
+
+Each warpgroup has a copy of its own, and all that runs once for each tile is fetched anew for each tile. On short
+sequences that fetching sets the speed, so the plain loop has a single copy of the softmax for all its steps. The
+overlapped loop is longer, and hides the product with V behind the softmax.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from tilewise._kernels.gluon import ptx, softmax
+from tilewise._kernels.gluon.key_source import KeyRings, both_moved
+from tilewise._kernels.gluon.rings import Ring, acquire, await_full, held, moved, release
+from tilewise._kernels.gluon.scoring import Rows, fetch, score_block, score_whole_block, where_kept
+from tilewise._kernels.gluon.softmax import Softmax
+from tilewise._kernels.shared.band import last_seen
+from tilewise._kernels.shared.integers import block_of, clamp
+from tilewise._kernels.shared.rule import Rule
+from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, step_down
+from tilewise._kernels.sm90.baton import pass_baton, take_baton
+from tilewise._kernels.sm90.products import (
+    ROWS,
+    as_operand,
+    blank,
+    finish_output,
+    new_output,
+    scaled_output,
+    start_output,
+    start_scores,
+    with_rows_like,
+)
+from tilewise._kernels.sm90.query_tiles import Share
+
+
+class Attended(NamedTuple):
+    """The output, not yet divided by `row_sum`. Both are relative to `row_max`."""
+
+    out: Any
+    row_max: Any
+    row_sum: Any
+
+
+class Queries(NamedTuple):
+    ring: Ring
+    tile: Any
+    rows: Rows
+
+
+class Progress(NamedTuple):
+    """Between two overlapped steps. `state` holds the weights of the last block, which the output still lacks."""
+
+    cursor: Cursor
+    rings: KeyRings
+    state: Softmax
+    out: Any
+
+
+@gluon.jit
+def unmasked_run(share: Share, allowed: gl.tensor, config: gl.constexpr) -> tuple:
+    """The start and stop of the places whose steps take no mask, and are optimistic if the scores are steady.
+
+    An optimistic step needs each row to have met a key, and so to have a maximum.
+    """
+    walk, rows = share.walk, share.rows
+    start, stop = walk.whole_start, gl.minimum(walk.whole_stop, walk.stop - 1)
+    if config.steady and len(walk.entries) > 0:
+        stop = gl.minimum(stop, walk.whole_stop - 1)
+    elif config.steady:
+        first_met = clamp(last_seen(rows.band, rows.first) + 1, 1, rows.band.columns) - 1
+        stop = gl.minimum(stop, block_of(first_met, config.keys))
+    usable = (stop > start) & allowed
+    return gl.where(usable, start, walk.start), gl.where(usable, stop, walk.start)
+
+
+@gluon.jit
+def attend(
+    share: Share,
+    unmasked: gl.tuple,
+    queries: Ring,
+    rings: KeyRings,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
+) -> Attended:
+    out = new_output(config.v_first, config.v_rest)
+    row_max, _ = softmax.before_any_block(out[0])
+    row_sum = gl.zeros_like(row_max)
+    if block_count(share.walk) > 0:
+        own = Queries(queries, acquire(queries), share.rows)
+        if config.overlap:
+            out, row_max, row_sum = _attend_overlapped(own, share.walk, unmasked, rings, out, rule, GROUP, config)
+        else:
+            out, row_max, row_sum = _attend_plainly(own, share.walk, unmasked, rings, out, rule, config)
+    elif share.loaded > 0:
+        await_full(queries)
+        _release_queries(queries, config)
+    return Attended(out, row_max, row_sum)
+
+
+@gluon.jit
+def _attend_plainly(
+    queries: Queries, walk: Walk, unmasked: gl.tuple, rings: KeyRings, out: gl.tuple, rule: Rule, config: gl.constexpr
+) -> tuple:
+    cursor = cursor_at(walk, walk.stop - 1)
+    row_max, lane_sums = softmax.before_any_block(_blank_scores(queries, config.keys))
+    products = warpgroup_mma_wait(0, deps=[_start_scores(queries.tile, acquire(rings.k), config)])
+    for step in range(block_count(walk)):
+        cursor, block = step_down(cursor)
+        fetched = fetch(rule, queries.rows, block, products, config)
+        release(rings.k)
+        if not config.steady or (block.place >= unmasked[1]) | (block.place < unmasked[0]):
+            scores = score_block(products, fetched, rule, queries.rows, block.masked, config)
+            row_max, lane_sums, lowered = softmax.raise_maximum(scores.tile, row_max, lane_sums)
+            if step > 0:
+                out = scaled_output(out, lowered)
+        else:
+            scores = score_whole_block(products, fetched, rule, queries.rows, config)
+        state, added = softmax.optimistic_step(scores.tile, scores.factor, row_max, lane_sums)
+        if softmax.came_out_large(added):
+            state, correction = softmax.catch_up(state, added)
+            out = scaled_output(out, correction)
+        row_max, lane_sums = state.row_max, state.lane_sums
+
+        weights = _dropped(state, queries.rows, block, rule, config).weights
+        pending_out = start_output(as_operand(weights, out[0], rings.v.slots.dtype), acquire(rings.v), out)
+        following = both_moved(rings, 1)
+        if block.place > walk.start:
+            products = warpgroup_mma_wait(0, deps=[_start_scores(queries.tile, acquire(following.k), config)])
+        else:
+            # Never read. Any other value would need registers of its own.
+            products = state.weights
+        out = finish_output(pending_out)
+        release(rings.v)
+        rings = following
+    _release_queries(queries.ring, config)
+    return with_rows_like(out, row_max, gl.sum(lane_sums, 1))
+
+
+@gluon.jit
+def _attend_overlapped(
+    queries: Queries,
+    walk: Walk,
+    unmasked: gl.tuple,
+    rings: KeyRings,
+    out: gl.tuple,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
+) -> tuple:
+    """The same results, with each block's product with V a step behind its scores."""
+    cursor, block = step_down(cursor_at(walk, walk.stop - 1))
+    key_tile, band = acquire(rings.k), queries.rows.band
+    seen = gl.minimum(last_seen(band, queries.rows.first + ROWS - 1) + 1, band.columns) - block.number * config.keys
+    if config.halves_first_block and seen <= config.keys // 2:
+        half = _first_step(queries, block, rings.k, key_tile.slice(0, config.keys // 2), rule, GROUP, config)
+        state = softmax.padded_with_zeros(half, _blank_scores(queries, config.keys))
+    else:
+        state = _first_step(queries, block, rings.k, key_tile, rule, GROUP, config)
+
+    progress = Progress(cursor, both_moved(rings, 1), state, out)
+    for _ in range(block.place - unmasked[1]):
+        progress = _step(progress, queries, rule, GROUP, config, MASKED=True)
+    for _ in range(unmasked[1] - unmasked[0]):
+        progress = _step(progress, queries, rule, GROUP, config, MASKED=False)
+    if config.windowed and len(walk.entries) == 0:
+        for _ in range(unmasked[0] - walk.start):
+            progress = _step(progress, queries, rule, GROUP, config, MASKED=True)
+
+    state, out, values = progress.state, progress.out, moved(rings.v, block_count(walk) - 1)
+    pending_out = start_output(as_operand(state.weights, out[0], values.slots.dtype), acquire(values), out)
+    _release_queries(queries.ring, config)
+    row_sum = gl.sum(state.lane_sums, 1)
+    out = finish_output(pending_out)
+    release(values)
+    return with_rows_like(out, state.row_max, row_sum)
+
+
+@gluon.jit
+def _first_step(
+    queries: Queries,
+    block: Block,
+    keys: Ring,
+    key_tile: gl.shared_memory_descriptor,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
+) -> Softmax:
+    take_baton(GROUP, config)
+    pending = _start_scores(queries.tile, key_tile, config)
+    pass_baton(GROUP, config)
+    fetched = fetch(rule, queries.rows, block, _blank_scores(queries, key_tile.shape[0]), config)
+    products = warpgroup_mma_wait(0, deps=[pending])
+    release(keys)
+    scores = score_block(products, fetched, rule, queries.rows, masked=True, config=config)
+    return _dropped(softmax.first_step(scores.tile), queries.rows, block, rule, config)
+
+
+@gluon.jit
+def _step(
+    progress: Progress, queries: Queries, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr, MASKED: gl.constexpr
+) -> Progress:
+    """This block's scores and softmax, and behind the softmax, the output of the block before."""
+    before, out, rows = progress.state, progress.out, queries.rows
+    keys, values = progress.rings.k, moved(progress.rings.v, -1)
+    cursor, block = step_down(progress.cursor)
+    fetched = fetch(rule, rows, block, before.weights, config)
+    weights = as_operand(before.weights, out[0], values.slots.dtype)
+    key_tile = acquire(keys)
+    take_baton(GROUP, config)
+    query_tile = held(queries.ring, block.place) if config.qk_width > 128 else queries.tile
+    pending_products = _start_scores(query_tile, key_tile, config)
+    pending_out = start_output(weights, acquire(values), out)
+    pass_baton(GROUP, config)
+    products = warpgroup_mma_wait(len(out), deps=[pending_products])
+    release(keys)
+
+    if MASKED or not config.steady:
+        scores = score_block(products, fetched, rule, rows, MASKED, config)
+        state, correction, rose = softmax.careful_step(scores.tile, before.row_max, before.lane_sums)
+        state = _dropped(state, rows, block, rule, config)
+        # ptxas hoists the wait for the output above the softmax unless a branch stands between them. An optimistic
+        # step ends in one. Here the test of a barrier that has already passed is the cheapest.
+        state = Softmax(ptx.pin(state.weights), state.row_max, state.lane_sums)
+        await_full(values)
+    else:
+        scores = score_whole_block(products, fetched, rule, rows, config)
+        state, added = softmax.optimistic_step(scores.tile, scores.factor, before.row_max, before.lane_sums)
+        state = _dropped(state, rows, block, rule, config)
+        correction, rose = gl.zeros_like(state.row_max), softmax.came_out_large(added)
+        if rose:
+            state, correction = softmax.catch_up(state, added)
+
+    out = finish_output(pending_out)
+    release(values)
+    if rose:
+        out = scaled_output(out, correction)
+    return Progress(cursor, both_moved(progress.rings, 1), state, out)
+
+
+@gluon.jit
+def _start_scores(
+    query_tile: gl.shared_memory_descriptor, key_tile: gl.shared_memory_descriptor, config: gl.constexpr
+) -> gl.base_value:
+    return start_scores(query_tile, key_tile, config.qk_first, config.qk_rest)
+
+
+@gluon.jit
+def _blank_scores(queries: Queries, KEYS: gl.constexpr) -> gl.tensor:
+    return blank(KEYS, queries.tile.dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def _dropped(state: Softmax, rows: Rows, block: Block, rule: Rule, config: gl.constexpr) -> Softmax:
+    """Dropped weights stay in the sums."""
+    weights = where_kept(state.weights, state.weights, rule, rows, block, config)
+    return Softmax(weights, state.row_max, state.lane_sums)
+
+
+@gluon.jit
+def _release_queries(queries: Ring, config: gl.constexpr) -> None:
+    if not config.out_through_queries:
+        release(queries)

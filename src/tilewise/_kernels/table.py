@@ -1,0 +1,149 @@
+"""Every kernel, and what it takes. A backend's modules are imported when it is first asked for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tilewise._kernels import features
+from tilewise._problem import Problem, Tensors
+
+Job = Literal["forward", "backward", "append"]
+
+_ANY_CALL = frozenset(
+    {"causal", "top_left", "left", "right", "chunk", "scale", "softcap", "alibi_slopes", "sinks"}
+    | {"backend", "stat_planes", "deterministic"}
+)
+_DROPOUT = {"dropout_p", "dropout_seed"}
+_PACKED = {"q_offsets", "k_offsets"}
+_PAIRWISE = {"mask", "bias"}
+_FUNCTIONS = {"functions", "captured"}
+_CACHED = {"q_offsets", "cache_lengths", "cache_rows", "left_padding", "block_table", "appended", "batch_invariant"}
+_FP8 = {features.FP8_PRODUCTS, "q_scale", "k_scale", "v_scale"}
+_WIDE = {features.FLOAT32, features.OVER_256}
+_ANY_CACHE = _CACHED | {features.FP8_CACHE, "k_scale", "v_scale", features.ODD_PAGES, "splits"}
+
+_TRAINING = _ANY_CALL | _DROPOUT | _PACKED | _PAIRWISE | _FUNCTIONS
+_HOPPER_SHORT = _ANY_CALL | _DROPOUT | _PAIRWISE | _FP8
+_HOPPER_FORWARD = _TRAINING | _CACHED | _FP8
+_DECODE = _ANY_CALL | _PAIRWISE | _FUNCTIONS | _ANY_CACHE | _WIDE
+_PORTABLE_FORWARD = _TRAINING | _ANY_CACHE | _FP8 | _WIDE | {features.FP8_PAIRWISE}
+_TORCH = _PORTABLE_FORWARD | {features.FLOAT64, features.OVER_512}
+
+
+def _always(problem: Problem, tensors: Tensors) -> bool:
+    return True
+
+
+def _mixes_long_and_short(problem: Problem, tensors: Tensors) -> bool:
+    return problem.packed and problem.cached
+
+
+class Kernel(NamedTuple):
+    """Of the kernels that take a call and `suit` it, the one of the lowest `rank` runs it.
+
+    `advantage` says why it goes before the kernels of a backend that is otherwise preferred.
+    """
+
+    job: Job
+    rank: int
+    takes: frozenset[str]
+    plan: Callable[..., Any]
+    summary: Callable[[Problem, Tensors], str] | None = None
+    suits: Callable[[Problem, Tensors], bool] = _always
+    advantage: str = ""
+
+
+class Backend(NamedTuple):
+    """The objections say why none of its kernels can run a call. The first also learns if the caller insisted."""
+
+    kernels: list[Kernel]
+    device_objection: Callable[[Problem, Tensors, bool], str | None] = lambda problem, tensors, insisted: None
+    layout_objection: Callable[[Problem, Tensors], str | None] = lambda problem, tensors: None
+
+
+def _hopper() -> Backend:
+    from tilewise._kernels.portable.backward.extras import plan_bias_gradient, plan_captured_gradients
+    from tilewise._kernels.portable.decode import plan_decode
+    from tilewise._kernels.routes import backward_by, forward_by
+    from tilewise._kernels.sm90 import backend, tiles
+    from tilewise._kernels.sm90.backward.plan import plan_sweeps
+    from tilewise._kernels.sm90.forward.plan import persistent_summary, plan_persistent, plan_short, short_summary
+
+    mixed_takes, mixed = _HOPPER_FORWARD & _DECODE | {"splits"}, forward_by(plan_persistent, plan_decode)
+    kernels = [
+        Kernel("forward", 1, _HOPPER_SHORT, forward_by(plan_short), short_summary, tiles.is_short),
+        Kernel("forward", 2, mixed_takes, mixed, _with_decode(persistent_summary), _mixes_long_and_short),
+        Kernel("forward", 3, _HOPPER_FORWARD, forward_by(plan_persistent), persistent_summary),
+        Kernel("backward", 1, _TRAINING, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
+    ]
+    return Backend(kernels, backend.device_objection, backend.layout_objection)
+
+
+def _triton() -> Backend:
+    from tilewise._kernels.portable import backend
+    from tilewise._kernels.portable.append import plan_append
+    from tilewise._kernels.portable.backward.extras import plan_bias_gradient, plan_captured_gradients
+    from tilewise._kernels.portable.backward.plan import plan_sweeps
+    from tilewise._kernels.portable.decode import decode_summary, has_few_queries, plan_decode
+    from tilewise._kernels.portable.forward import plan_prefill, prefill_summary
+    from tilewise._kernels.routes import backward_by, forward_by
+
+    few, mixed = "the queries are few, so splitting the keys is faster", forward_by(plan_prefill, plan_decode)
+    kernels = [
+        Kernel("forward", 0, _DECODE, forward_by(decode=plan_decode), decode_summary, has_few_queries, few),
+        Kernel("forward", 4, _DECODE, mixed, _with_decode(prefill_summary), _mixes_long_and_short),
+        Kernel("forward", 5, _PORTABLE_FORWARD, forward_by(plan_prefill), prefill_summary),
+        Kernel("backward", 2, _TRAINING | _WIDE, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
+        Kernel("append", 1, _ANY_CALL | _ANY_CACHE | _WIDE, plan_append),
+    ]
+    return Backend(kernels, backend.device_objection)
+
+
+def _torch() -> Backend:
+    from tilewise._kernels.pytorch.append import plan_append
+    from tilewise._kernels.pytorch.backend import plan_backward, plan_forward, summary
+
+    return Backend(
+        [
+            Kernel("forward", 6, _TORCH, plan_forward, summary),
+            Kernel("backward", 3, _TORCH, plan_backward),
+            Kernel("append", 2, _TORCH, plan_append),
+        ]
+    )
+
+
+def _with_decode(summary: Callable[[Problem, Tensors], str]) -> Callable[[Problem, Tensors], str]:
+    return lambda problem, tensors: f"{summary(problem, tensors)}, and the split-key decode kernel for few queries"
+
+
+# In order of preference.
+BACKENDS = {"hopper": _hopper, "triton": _triton, "torch": _torch}
+
+
+@functools.cache
+def load_backend(name: str) -> Backend | str:
+    """The backend, or why it cannot be imported. Only `torch` works without Triton."""
+    try:
+        return BACKENDS[name]()
+    except (ImportError, AttributeError) as error:
+        return f"it needs Triton 3.6 or later ({error})"
+
+
+def quantize_planner(device: torch.device) -> Callable[..., Any]:
+    if _compiles_for(device, capability=89):
+        from tilewise._kernels.portable.quantize import plan_quantize as plan_kernel
+
+        return plan_kernel
+    from tilewise._kernels.pytorch.quantize import plan_quantize
+
+    return plan_quantize
+
+
+def _compiles_for(device: torch.device, capability: int) -> bool:
+    if isinstance(load_backend("triton"), str):
+        return False
+    from tilewise._kernels.portable.backend import compiles_for
+
+    return compiles_for(device, capability)
