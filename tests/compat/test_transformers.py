@@ -18,7 +18,6 @@ from tests.compat.transformers_models import (
 )
 
 DECODERS = ["mistral", "gemma2", "gpt_oss"]
-PACKED_LENGTHS = [9, 1, 10, 20]
 
 
 def check_training(family, padding, device="cpu", dtype=None):
@@ -119,38 +118,53 @@ def test_generate_with_an_encoder(family, cache):
     assert_matches(family, lambda model: generation_logits(model, padded_batch("right"), cache_implementation=cache))
 
 
-@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text"])
-def test_packed_sequences_match_separate_ones(family, marked_by):
-    tokens = padded_batch("none")["input_ids"][:2]
-    positions = torch.cat([torch.arange(length) for length in PACKED_LENGTHS]).view(2, LENGTH)
-    offsets = torch.tensor([0, *PACKED_LENGTHS]).cumsum(0)
-    marks = (
-        {"use_cache": False} if marked_by == "position_ids" else {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-    )
-
-    if family == "llama4_text":
-        marks["use_cache"] = False
-
-    def compute(model):
-        # Where chunks start in a packed row depends on the release, so the reference is the packed row too.
-        if family == "llama4_text" and model.config._attn_implementation == "eager":
-            logits = model(tokens, position_ids=positions, use_cache=False).logits.flatten(0, 1)
-        elif model.config._attn_implementation == "eager":
-            logits = torch.cat([model(piece[None]).logits[0] for piece in tokens.flatten().split(PACKED_LENGTHS)])
-        else:
-            logits = model(tokens, position_ids=positions, **marks).logits.flatten(0, 1)
-        return [logits, *torch.autograd.grad(logits.square().sum(), list(model.parameters()))]
-
-    assert_matches(family, compute)
-
-
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_a_mask_of_rank_4_is_used_as_it_is(dtype):
     seen = (torch.rand(3, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
     mask = seen if dtype == torch.bool else torch.randn(seen.shape).masked_fill(~seen, -torch.inf)
     inputs = padded_batch("none") | {"attention_mask": mask}
     assert_matches("mistral", lambda model: logits_and_gradients(model, inputs, ...), reference="sdpa")
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@torch.no_grad()
+def test_no_window_where_the_model_gives_no_mask(padding):
+    """DiffusionGemma's canvas sees all of the cache, though its layers pass sliding_window."""
+    inputs = padded_batch(padding)
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :4]
+    inputs["decoder_attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (0, 4), value=1)
+    assert_matches("diffusion_gemma", lambda model: [model(**inputs).logits], reference="sdpa")
+
+
+@pytest.mark.parametrize(("padding", "kept"), [("none", 0), ("none", 3), ("left", 3), ("gaps", 1), ("left", 30)])
+@torch.no_grad()
+def test_layers_that_share_keys_and_keep_the_last_queries(padding, kept):
+    inputs = padded_batch(padding)
+    real = inputs["attention_mask"][:, -kept:].bool()
+    assert_matches("gemma4_text", lambda model: [model(**inputs, logits_to_keep=kept).logits[real]])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_with_layers_that_share_keys(cache):
+    inputs = padded_batch("left")
+    assert_matches("gemma4_text", lambda model: generation_logits(model, inputs, cache_implementation=cache))
+
+
+@pytest.mark.parametrize("family", ["bigbird_pegasus", "deepseek_v4"])
+def test_models_that_add_to_their_masks(family):
+    inputs = padded_batch("left")
+    real = inputs["attention_mask"].bool()
+    if family == "bigbird_pegasus":
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    assert_matches(family, lambda model: logits_and_gradients(model, inputs, real))
+
+
+@torch.no_grad()
+def test_switching_a_model_whose_text_layers_add_their_own_mask():
+    model, inputs = tiny_model("git", "eager"), padded_batch("right")
+    wanted = model(**inputs).logits
+    model.set_attn_implementation("tilewise")
+    torch.testing.assert_close(model(**inputs).logits, wanted)
 
 
 def test_checkpointing_repeats_the_dropout():

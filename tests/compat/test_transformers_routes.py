@@ -63,9 +63,10 @@ def test_generate_needs_no_mask(routes, padding, cache, wanted):
     assert routes == wanted
 
 
-def test_restarting_positions_need_no_mask(routes):
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_restarting_positions_need_no_mask(routes, use_cache):
     tokens = padded_batch("none")["input_ids"]
-    tiny_model("gemma2")(tokens, position_ids=torch.arange(LENGTH)[None] % 7, use_cache=False)
+    tiny_model("gemma2")(tokens, position_ids=torch.arange(LENGTH)[None] % 7, use_cache=use_cache)
     assert routes == {"varlen_attention"}
 
 
@@ -108,6 +109,7 @@ def test_an_unknown_term_is_kept_without_any_hint():
     [
         ({"output_attentions": True}, "output_attentions"),
         ({"head_mask": torch.ones(4)}, "head_mask"),
+        ({"sinks": torch.zeros(3, 4, LENGTH, 1)}, "sinks"),
         ({"indices": torch.zeros(1)}, "indices"),
         ({"cu_seq_lens_q": torch.tensor([0, 60])}, "cu_seq_lens_k"),
         ({"cu_seq_lens_q": torch.tensor([0, 60]), "cu_seq_lens_k": torch.tensor([0, 60])}, "attention_mask"),
@@ -124,14 +126,30 @@ def test_a_mask_for_other_keys_is_refused():
         layer.attend(torch.nn.Module(), q, q, q, masks.build_mask(1, 3, 3))
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    with pytest.raises(ValueError, match="computes attention itself"):
-        tiny_model("bloom")(**padded_batch("none"))
+def test_one_row_of_queries_serves_a_batch_of_keys():
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(4, 2, 5, 8)
+    found, _ = layer.attend(torch.nn.Module(), q, k, k)
+    torch.testing.assert_close(found.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, k))
 
 
-def test_a_model_that_edits_its_mask_is_told_what_to_do():
+@pytest.mark.parametrize("family", ["bloom", "falcon", "gptj", "gpt_neo", "git"])
+@torch.no_grad()
+def test_a_model_with_attention_of_its_own_is_refused(family):
+    inputs = padded_batch("right")
+    reference = tiny_model(family, "eager")
+    wanted = reference(**inputs).logits
+    # Newer releases have moved these two to the shared interface.
+    if family in ("falcon", "gptj") and reference._can_set_attn_implementation():
+        torch.testing.assert_close(tiny_model(family)(**inputs).logits, wanted, atol=1e-4, rtol=1e-4)
+    else:
+        with pytest.raises(ValueError, match=r"computes attention itself.*'eager'"):
+            tiny_model(family)(**inputs)
+
+
+@pytest.mark.parametrize("index", [0, (slice(None), 0), (slice(None),) * 2 + (slice(1, None), slice(None))])
+def test_a_model_that_edits_its_mask_is_told_what_to_do(index):
     mask = masks.build_mask(1, 3, 3)
-    with pytest.raises(TypeError, match="attn_implementation='sdpa'"):
-        mask[:, 0]
-    with pytest.raises(AttributeError, match="attn_implementation='sdpa'"):
+    with pytest.raises(TypeError, match="attn_implementation='eager'"):
+        mask[index]
+    with pytest.raises(AttributeError, match="attn_implementation='eager'"):
         mask.to(torch.float32)

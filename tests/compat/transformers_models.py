@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 import tilewise.compat.transformers  # noqa: E402, F401
 
-VOCABULARY, WINDOW, LENGTH = 64, 6, 20
+VOCABULARY, WINDOW, LENGTH, IMAGE_TOKEN = 64, 6, 20, 2
 # Large weights make attention sharp, so that one wrong key shows in the output.
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -23,6 +23,19 @@ _COMMON = {
     "eos_token_id": None,
 }
 _DECODER = {**_COMMON, "num_key_value_heads": 2, "head_dim": 64}
+_BART = {"vocab_size": VOCABULARY, "d_model": 32, "init_std": 0.2, "dropout": 0.0, "forced_eos_token_id": None} | {
+    f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+}
+_TWO_KINDS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = {**_DECODER, **_TWO_KINDS, "global_head_dim": 64}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VL = {
+    "text_config": {**_COMMON, "num_key_value_heads": 2, "head_dim": 16}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+    "image_token_id": IMAGE_TOKEN,
+}
+_QWEN_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1, "initializer_range": 0.3}
+_NEWER_QWEN_TOWER = {**_QWEN_TOWER, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
 _FAMILIES = {
     "llama": _DECODER,
     "mistral": {**_DECODER, "sliding_window": WINDOW},
@@ -36,8 +49,29 @@ _FAMILIES = {
     "modernbert": {**_COMMON, "local_attention": WINDOW, "initializer_range": 0.3},
     "t5": {"vocab_size": VOCABULARY, "d_model": 32, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
     | {"decoder_start_token_id": 0, "eos_token_id": None},
-    "bart": {"vocab_size": VOCABULARY, "d_model": 32, "init_std": 0.2, "dropout": 0.0, "forced_eos_token_id": None}
-    | {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")},
+    "bart": _BART,
+    "bigbird_pegasus": {**_BART, "attention_type": "original_full"},
+    "t5gemma": {"encoder": _DECODER, "decoder": _DECODER, "vocab_size": VOCABULARY},
+    "opt": {**_COMMON, "ffn_dim": 64, "init_std": 0.15, "dropout": 0.0},
+    "falcon": _COMMON,
+    "gptj": {**_COMMON, "rotary_dim": 8},
+    "gpt_neo": {**_COMMON, "num_layers": 2, "attention_types": [[["global", "local"], 1]]},
+    "git": {**_COMMON, "vision_config": _TOWER, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "deepseek_v4": {**_DECODER, "num_key_value_heads": 1, "sliding_window": WINDOW, "hc_sinkhorn_iters": 1}
+    | {"layer_types": ["compressed_sparse_attention", "sliding_attention"], "index_n_heads": 2, "index_head_dim": 16}
+    | {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_layer_types": ["moe"] * 2}
+    | {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2},
+    "gemma4_text": {**_GEMMA4, "num_hidden_layers": 4, "layer_types": _TWO_KINDS["layer_types"] * 2}
+    | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    "diffusion_gemma": {
+        "text_config": {**_GEMMA4, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 16},
+        "vision_config": {**_TOWER, "model_type": "gemma4_vision", "position_embedding_size": 4},
+        "canvas_length": 4,
+    },
+    "gemma3": {"text_config": _DECODER | _TWO_KINDS, "vision_config": _TOWER},
+    "qwen2_vl": {**_QWEN_VL, "vision_config": {**_QWEN_TOWER, "embed_dim": 32, "hidden_size": 64}},
+    "qwen2_5_vl": {**_QWEN_VL, "vision_config": {**_NEWER_QWEN_TOWER, "fullatt_block_indexes": [1], "window_size": 8}},
+    "qwen3_vl": {**_QWEN_VL, "vision_config": {**_NEWER_QWEN_TOWER, "deepstack_visual_indexes": [0]}},
 }
 # For each of three rows, the positions that are padding.
 PADDINGS = {
@@ -52,7 +86,9 @@ PADDINGS = {
 def tiny_model(family, implementation="tilewise", **changes):
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_FAMILIES[family]) | changes)
     kind = "MaskedLM" if "bert" in family else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-    extras = {"experts_implementation": "eager"} if family == "gpt_oss" else {}
+    if hasattr(config, "text_config"):
+        kind = "ImageTextToText"
+    extras = {"experts_implementation": "eager"} if family in ("gpt_oss", "deepseek_v4", "diffusion_gemma") else {}
     torch.manual_seed(0)
     model_class = getattr(transformers, f"AutoModelFor{kind}")
     return model_class.from_config(config, attn_implementation=implementation, **extras).eval()
@@ -87,7 +123,7 @@ def generation_logits(model, inputs, **options):
     return [torch.stack(out.logits)]
 
 
-def assert_matches(family, compute, device="cpu", reference="eager", dtype=None):
+def assert_matches(family, compute, device="cpu", reference="eager", dtype=None, **changes):
     """compute(model) gives tensors. Ours are within rounding of the reference's in float32.
 
     A GPU runs bfloat16, for the sake of the Hopper kernels. There rounding means three times the reference's own.
@@ -95,7 +131,7 @@ def assert_matches(family, compute, device="cpu", reference="eager", dtype=None)
     dtype = dtype or (torch.bfloat16 if torch.device(device).type == "cuda" else torch.float32)
 
     def results(implementation, precision):
-        return compute(tiny_model(family, implementation).to(dtype).to(device, precision))
+        return compute(tiny_model(family, implementation, **changes).to(dtype).to(device, precision))
 
     exact = results(reference, torch.float32)
     plain = exact if dtype == torch.float32 else results(reference, dtype)

@@ -4,6 +4,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tilewise.compat._transformers.layer import attend
 from tilewise.compat._transformers.masks import build_mask
+from tilewise.compat._transformers.models import guard_loading
 
 __all__ = ["NAME"]
 
@@ -11,3 +12,4 @@ NAME = "tilewise"
 
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, build_mask)
+guard_loading(NAME)

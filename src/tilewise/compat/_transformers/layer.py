@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from tilewise import attention, cached_attention, varlen_attention
 from tilewise._api.arguments import autocast
-from tilewise.compat._transformers.visibility import Visibility, spans_as_mask
+from tilewise.compat._transformers import packing
+from tilewise.compat._transformers.visibility import UNPADDED_CAUSAL, Visibility, spans_as_mask
 
 # Models pass all their own keywords down. Of those that this function has no name for, these would change its result.
 _NOT_SUPPORTED = {
@@ -15,6 +16,7 @@ _NOT_SUPPORTED = {
     "head_mask": "heads are not masked",
     "indices": "keys are not chosen by index",
     "block_indices": "keys are not chosen by index",
+    "sinks": "a sink belongs to a head, not to a token",
     "cache": "the paged cache of continuous batching is not read",
 }
 
@@ -27,16 +29,19 @@ def attend(
     attention_mask: Visibility | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """(batch, heads, seq, dim) in, (batch, seq, heads, dim) out. A mask overrides is_causal and sliding_window."""
+    """(batch, heads, seq, dim) in, (batch, seq, heads, dim) out. A mask overrides is_causal.
+
+    As with sdpa, only a mask makes a window. The keyword sliding_window is for flash-attn, which gets no such mask.
+    """
     for name in others:
         if name in _NOT_SUPPORTED and others[name] is not None and others[name] is not False:
             raise ValueError(
@@ -44,16 +49,19 @@ def attend(
             )
 
     mask, bias = None, position_bias
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if isinstance(attention_mask, Visibility):
-        seen = attention_mask
+        seen, causal = attention_mask, attention_mask.causal
         _check_fit(seen, query, key)
         if seen.in_training is not None and module.training:
             seen = seen.in_training
     else:
+        # Learned queries may come as one row for the whole batch.
+        if query.shape[0] == 1 and key.shape[0] != 1:
+            query = query.expand(key.shape[0], -1, -1, -1)
         seen = Visibility((query.shape[0], 1, query.shape[2], key.shape[2]))
         if attention_mask is None:
-            seen.causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-            seen.window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
+            seen.causal = causal
         elif attention_mask.dtype == torch.bool:
             mask = attention_mask
         else:
@@ -69,11 +77,20 @@ def attend(
         "sinks": s_aux,
     }
 
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None or seen.offsets is not None:
-        offsets = _packed_offsets(seen, cu_seq_lens_q, cu_seq_lens_k, query.device)
+    q_offsets = k_offsets = seen.offsets
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if packing.attends_within_text(module, causal, seen.keys_are_queries):
+            q_offsets, k_offsets = packing.given_offsets(seen, cu_seq_lens_q, cu_seq_lens_k)
+    elif position_ids is not None and q_offsets is None and key.shape[2] == position_ids.shape[-1]:
+        q_offsets = k_offsets = _restart_offsets(attention_mask, position_ids)
+
+    if q_offsets is not None and k_offsets is not None:
+        if seen.dropped:
+            q_offsets = packing.without_dropped_queries(q_offsets, seen)
+        offsets = q_offsets.to(query.device, torch.int32), k_offsets.to(query.device, torch.int32)
         if mask is None and bias is None:
             return _packed(query, key, value, *offsets, dropout, options), None
-        same = _sequence_ids(offsets[0], query)[..., None] == _sequence_ids(offsets[1], key)[..., None, :]
+        same = packing.same_sequence(offsets, query, key)
         mask = same if mask is None else mask & same
     elif seen.spans is not None:
         # A model spread over several devices builds its mask on the first.
@@ -96,22 +113,12 @@ def _check_fit(seen: Visibility, q: Tensor, k: Tensor) -> None:
         )
 
 
-def _packed_offsets(
-    seen: Visibility, q_offsets: Tensor | None, k_offsets: Tensor | None, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    if q_offsets is None and k_offsets is None:
-        q_offsets = k_offsets = seen.offsets
-    if q_offsets is None or k_offsets is None:
-        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together; pass both")
-    if seen.spans is not None or seen.key_mask is not None:
-        raise ValueError("cu_seq_lens_q describes a batch without padding; leave out attention_mask")
-    return q_offsets.to(device, torch.int32), k_offsets.to(device, torch.int32)
-
-
-def _sequence_ids(offsets: Tensor, like: Tensor) -> Tensor:
-    batch, _, length, _ = like.shape
-    tokens = torch.arange(batch * length, dtype=torch.int32, device=like.device)
-    return torch.searchsorted(offsets, tokens, right=True).view(batch, 1, length)
+def _restart_offsets(attention_mask: Visibility | Tensor | None, positions: Tensor) -> Tensor | None:
+    """Positions count only under a causal mask that was built here: a tower's, or a padded row's, also repeat."""
+    seen = attention_mask if isinstance(attention_mask, Visibility) else getattr(attention_mask, UNPADDED_CAUSAL, None)
+    if seen is None or not seen.causal or seen.spans is not None:
+        return None
+    return packing.offsets_from_positions(seen, positions)
 
 
 def _packed(

@@ -1,8 +1,6 @@
 """Turns a mask function and a padding mask into a Visibility. It waits for the device here, so no layer has to."""
 
 import dataclasses
-import functools
-import sys
 from typing import Any
 
 import torch
@@ -10,8 +8,10 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from tilewise.compat._transformers.models import masks_taken, refuse_own_attention
+from tilewise.compat._transformers.packing import offsets_at
 from tilewise.compat._transformers.patterns import MaskFunction, Pattern, recognise
-from tilewise.compat._transformers.visibility import Visibility
+from tilewise.compat._transformers.visibility import UNPADDED_CAUSAL, Visibility
 
 
 def build_mask(
@@ -25,12 +25,16 @@ def build_mask(
     device: torch.device | str = "cpu",
     **hints: Any,
 ) -> Visibility | Tensor | None:
-    """A Visibility where one can say it, None if every key is seen, and otherwise the full boolean mask."""
+    """A Visibility where one can say it, None if every key is seen, and otherwise the full mask."""
     # With a static cache, generate builds the mask ahead of the model, which then asks for it again.
     if isinstance(attention_mask, Visibility):
         return attention_mask
-    if not torch.compiler.is_dynamo_compiling():
-        _check_model(type(hints.get("config")).__module__)
+    taken = masks_taken(type(hints.get("config")).__module__)
+    if taken == "none of ours":
+        refuse_own_attention()
+    arguments = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+    if taken == "additive":
+        return masking_utils.eager_mask(*arguments, device=device, **hints)
     shape, pattern = (batch_size, 1, q_length, kv_length), recognise(mask_function, hints)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
@@ -48,23 +52,14 @@ def build_mask(
         found = _unpacked(shape, pattern, q_offset - kv_offset, padding)
 
     if found is None:
+        causal = "allow_is_bidirectional_skip" not in hints
         hints.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        return masking_utils.sdpa_mask(
-            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, device=device, **hints
-        )
+        full = masking_utils.sdpa_mask(*arguments, device=device, **hints)
+        if causal and q_length == kv_length and not is_tracing(full) and (padding is None or padding.all()):
+            setattr(full, UNPADDED_CAUSAL, Visibility(shape, causal=True))
+        return full
     sees_all = pattern == Pattern() and found.spans is None and found.key_mask is None
     return None if sees_all and hints.get("allow_is_bidirectional_skip") else found
-
-
-@functools.cache
-def _check_model(config_module: str) -> None:
-    """transformers accepts any registered name for a model that never looks it up, and would misread our masks."""
-    module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
-    names = vars(module) if module is not None and module.__name__ != config_module else {}
-    if "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names):
-        raise ValueError(
-            "attn_implementation is 'tilewise', but this model computes attention itself; use 'eager' or 'sdpa'"
-        )
 
 
 def _packed(
@@ -83,10 +78,7 @@ def _packed(
         return None
     rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, queries, device=device)[None]
     sees_previous = mask_function(rows, torch.zeros_like(rows), tokens, tokens - 1).expand(batch, -1)
-    is_first = torch.nn.functional.pad(~sees_previous, (1, 0), value=True)
-    offsets = torch.nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    torch._check(offsets.shape[0] >= 2)
-    return Visibility(shape, pattern.causal, pattern.window, offsets=offsets)
+    return Visibility(shape, pattern.causal, pattern.window, offsets=offsets_at(~sees_previous))
 
 
 def _static_decoding(

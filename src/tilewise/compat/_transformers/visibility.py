@@ -1,6 +1,6 @@
 """What a model carries to its layers in place of a mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -8,7 +8,10 @@ from torch import Tensor
 
 from tilewise._api.arguments import Window
 
-_NOT_A_TENSOR = "with tilewise it is not a tensor, and this model needs one; use attn_implementation='sdpa' or 'eager'"
+# The attribute of a full mask that holds a Visibility. A user's own mask has none, and is never split at a restart.
+UNPADDED_CAUSAL = "_tilewise_unpadded_causal"
+
+_NOT_A_TENSOR = "with tilewise it is not a tensor, and this model needs one; use attn_implementation='eager'"
 
 
 @dataclass
@@ -22,6 +25,9 @@ class Visibility:
         key_mask: (batch, 1, 1, filled slots), for padding that spans cannot describe.
         offsets: The bounds of packed sequences, counted through the whole batch.
         in_training: A faster stand-in, which differs only in the outputs at padding positions.
+        dropped: How many queries the model has sliced off the front of each row. `offsets` still counts them.
+        read_positions: The position_ids that a layer last searched for restarts, so that the next need not.
+        read_offsets: What it found.
     """
 
     shape: tuple[int, int, int, int]
@@ -32,6 +38,9 @@ class Visibility:
     key_mask: Tensor | None = None
     offsets: Tensor | None = None
     in_training: "Visibility | None" = None
+    dropped: int = 0
+    read_positions: Tensor | None = None
+    read_offsets: Tensor | None = None
 
     # Models reshape masks of a lower rank, and pass those of rank 4 along.
     ndim: ClassVar[int] = 4
@@ -39,11 +48,29 @@ class Visibility:
     def dim(self) -> int:
         return self.ndim
 
+    @property
+    def keys_are_queries(self) -> bool:
+        return self.dropped + self.shape[2] == (self.shape[3] if self.filled is None else self.filled)
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"attention_mask has no {name}: {_NOT_A_TENSOR}")
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise TypeError(f"attention_mask cannot be indexed: {_NOT_A_TENSOR}")
+    def __getitem__(self, index: Any) -> "Visibility":
+        """Only `[:, :, -n:, :]`, by which Gemma 4 keeps the last queries. The diagonal is aligned to those already."""
+        all_slices = isinstance(index, tuple) and all(isinstance(x, slice) for x in index)
+        bounds = [(x.start, x.stop, x.step) for x in index] if all_slices else []
+        start, whole = bounds[2][0] if len(bounds) == 4 else None, (None, None, None)
+        if start is None or start > 0 or bounds != [whole, whole, (start, None, None), whole]:
+            raise TypeError(f"attention_mask cannot be indexed: {_NOT_A_TENSOR}")
+        batch, heads, queries, slots = self.shape
+        if start == 0 or -start >= queries:
+            return self
+        return replace(
+            self,
+            shape=(batch, heads, -start, slots),
+            dropped=self.dropped + queries + start,
+            in_training=None if self.in_training is None else self.in_training[index],
+        )
 
 
 def spans_as_mask(spans: tuple[Tensor, Tensor], slots: int) -> Tensor:
