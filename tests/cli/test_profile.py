@@ -11,7 +11,7 @@ from tests.profile.made_up import TENSOR, install_ncu, raw_page
 from tilewise._tools.cli import profile
 from tilewise._tools.profile import nsight, worker
 from tilewise._tools.profile.targets import Job
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,7 @@ def test_the_worker_warms_up_unwatched_and_survives_a_failing_job(tmp_path, monk
     for owner, name in [(torch.cuda, "synchronize"), (torch.cuda.nvtx, "range_end")]:
         monkeypatch.setattr(owner, name, lambda *watched: None)
     (tmp_path / "own.py").write_text("def attend(q, k, v, causal): print('call')")
-    small = Workload(1, 1, 8, 8, 16)
+    small = DenseWorkload(1, 1, 8, 8, 16)
     worker.write_jobs(tmp_path, [Job("hopper", small), Job(f"{tmp_path}/own.py:attend", small)])
     worker.run_jobs(tmp_path, "cpu")
     failure, success = json.loads((tmp_path / worker.OUTCOMES_FILE).read_text())

@@ -11,7 +11,7 @@ from tests.cli.commands import assert_one_line, without_gpu
 from tilewise._kernels.portable import tiles, tuning
 from tilewise._tools.cli import tune
 from tilewise._tools.profile import tile_search
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 TUNE = "tune --shape 1,1,200,64"
 WANTED = (64, 128, 4, 2)
@@ -35,7 +35,7 @@ def invented_times(monkeypatch, device):
 
 
 def tile_in_use(device):
-    return library.explain(*Workload(1, 1, 200, 200, 48).inputs(device), backend="triton").kernel
+    return library.explain(*DenseWorkload(1, 1, 200, 200, 48).inputs(device), backend="triton").kernel
 
 
 def write_tiles(entry=ENTRY, version=1):
@@ -80,7 +80,7 @@ def test_a_dry_run_saves_nothing(tilewise, invented_times, monkeypatch):
 
 
 def test_a_trial_runs_its_own_tile_and_leaves_no_trace(tilewise, invented_times, monkeypatch):
-    (trial,) = tune._first_trials([Workload(1, 1, 130, 130, 64)], ("key_sweep",), tune._device()).values()
+    (trial,) = tune._first_trials([DenseWorkload(1, 1, 130, 130, 64)], ("key_sweep",), tune._device()).values()
     seen, tile_for = [], tiles.tile_for
     monkeypatch.setattr(tiles, "tile_for", lambda *key: seen.append((key[0], tile_for(*key))) or seen[-1][1])
     trial._replace(sizes=WANTED).run_once()

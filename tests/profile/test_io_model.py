@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from tilewise._tools.profile import io_model
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 from tilewise.ladder._catalog import CATALOG
 
 N, D = 4096, 16
-HEAD = Workload(1, 1, N, N, D)
+HEAD = DenseWorkload(1, 1, N, N, D)
 
 
 def predict(name, l2_bytes=50 << 20):
@@ -35,4 +35,4 @@ def test_l2_hides_the_rereading_only_if_the_keys_fit():
 
 
 def test_flops_count_only_visible_scores():
-    assert Workload(2, 3, 5, 9, 16).flops == 4 * 2 * 3 * 16 * torch.ones(5, 9).tril(4).sum()
+    assert DenseWorkload(2, 3, 5, 9, 16).flops == 4 * 2 * 3 * 16 * torch.ones(5, 9).tril(4).sum()

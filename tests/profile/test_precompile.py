@@ -6,7 +6,7 @@ import pickle
 import torch
 
 from tilewise._tools.profile import climb, precompile
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 
 def test_calls_run_elsewhere_and_one_that_fails_stops_no_other(tmp_path, monkeypatch):
@@ -21,6 +21,6 @@ def test_the_ladders_calls_survive_the_journey(monkeypatch, device):
     sent = []
     monkeypatch.setattr(climb, "refusal", lambda job, device: None)
     monkeypatch.setattr(precompile, "workers", lambda device, most: contextlib.nullcontext(sent.extend))
-    climb.compile_together(climb.plan(["textbook", "exp2", "fp8"], [Workload(1, 1, 16, 16, 16)]), device)
+    climb.compile_together(climb.plan(["textbook", "exp2", "fp8"], [DenseWorkload(1, 1, 16, 16, 16)]), device)
     *fp8_calls, exp2_call = pickle.loads(pickle.dumps(sent))
     assert (len(fp8_calls), exp2_call()) == (3, None)

@@ -13,9 +13,9 @@ from tilewise._tools.bench.report import Table
 from tilewise._tools.cli import output
 from tilewise._tools.profile import nsight
 from tilewise._tools.profile.self_check import compare_with_float64
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
-_WORKLOAD = Workload(batch=1, heads=2, queries=150, keys=150, dim=64)
+_WORKLOAD = DenseWorkload(batch=1, heads=2, queries=150, keys=150, dim=64)
 _CHECKS = {"forward and backward": (_WORKLOAD, True), "one query": (_WORKLOAD.last_query(), False)}
 
 

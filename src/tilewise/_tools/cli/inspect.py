@@ -14,7 +14,7 @@ from tilewise._tools.bench.errors import UserError, one_line
 from tilewise._tools.bench.report import Table
 from tilewise._tools.cli import output
 from tilewise._tools.inspect.calls import AUTOMATIC, call_for
-from tilewise._tools.profile.workload import Workload, parse_workload
+from tilewise._tools.profile.workload import DenseWorkload, parse_workload
 
 _OPCODES_SHOWN = 12
 
@@ -60,7 +60,7 @@ def inspect(
         _print(f"{target} on sm_{arch}: {workload}", rows)
 
 
-def _compile(target: str, workload: Workload, arch: int, backward: bool, options: dict[str, Any]) -> list[Any]:
+def _compile(target: str, workload: DenseWorkload, arch: int, backward: bool, options: dict[str, Any]) -> list[Any]:
     if importlib.util.find_spec("triton") is None:
         raise UserError("inspect compiles with Triton; pip install 'triton>=3.6'")
     if "triton" not in sys.modules:

@@ -13,7 +13,7 @@ from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.report import Table
 from tilewise._tools.cli import output
 from tilewise._tools.profile import precompile
-from tilewise._tools.profile.workload import DTYPES, Workload, parse_workload
+from tilewise._tools.profile.workload import DTYPES, DenseWorkload, parse_workload
 
 _MOST_TRIALS_AT_ONCE = 13
 
@@ -78,7 +78,7 @@ def _device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _first_trials(workloads: list[Workload], kernels: tuple[Any, ...], device: torch.device) -> dict[str, Any]:
+def _first_trials(workloads: list[DenseWorkload], kernels: tuple[Any, ...], device: torch.device) -> dict[str, Any]:
     """The tile in use for each kernel and workload, by a name to show."""
     from tilewise._kernels.portable import tiles, tuning
     from tilewise._kernels.shared.gpu import gpu_of

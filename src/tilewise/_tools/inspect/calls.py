@@ -12,7 +12,7 @@ from tilewise import ladder
 from tilewise._kernels.table import BACKENDS
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.profile.targets import resolve
-from tilewise._tools.profile.workload import DTYPES, Workload
+from tilewise._tools.profile.workload import DTYPES, DenseWorkload
 from tilewise.ladder._catalog import CATALOG, Rung
 from tilewise.ladder._checks import dim_refusal
 
@@ -21,7 +21,7 @@ AUTOMATIC = "auto"
 
 
 def call_for(
-    target: str, workload: Workload, capability: int, *, backward: bool, options: dict[str, Any]
+    target: str, workload: DenseWorkload, capability: int, *, backward: bool, options: dict[str, Any]
 ) -> Callable[[], object]:
     """`options` are further arguments of `tilewise.attention`."""
     if target == "torch" or (target in CATALOG and CATALOG[target].needs == "pytorch"):
@@ -49,7 +49,7 @@ def call_for(
     return call
 
 
-def _unchecked(entry: Rung, workload: Workload, capability: int) -> Callable[..., Any]:
+def _unchecked(entry: Rung, workload: DenseWorkload, capability: int) -> Callable[..., Any]:
     """A rung without the check of its tensors' device."""
     if reason := dim_refusal(entry, workload.dim):
         raise UserError(f"the {entry.name} rung {reason}")

@@ -14,7 +14,7 @@ from tilewise._tools.bench.errors import one_line
 from tilewise._tools.profile import fp8_errors, io_model, precompile
 from tilewise._tools.profile.counters import Counters
 from tilewise._tools.profile.targets import Job
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 from tilewise.ladder._catalog import CATALOG
 from tilewise.ladder._checks import device_refusal, dim_refusal
 
@@ -32,7 +32,7 @@ _ROWS_CHECKED = 96
 _FP8_RELATIVE_ERROR = 0.1
 
 
-def plan(names: Sequence[str], workloads: Sequence[Workload]) -> list[Job]:
+def plan(names: Sequence[str], workloads: Sequence[DenseWorkload]) -> list[Job]:
     """The decoding rungs run only the last query of each workload."""
     jobs = (
         Job(name, workload.last_query() if CATALOG[name].branch == "decode" else workload)
@@ -44,7 +44,7 @@ def plan(names: Sequence[str], workloads: Sequence[Workload]) -> list[Job]:
 
 
 def job_of(row: Row) -> Job:
-    return Job(row["rung"], Workload(**row["workload"]))
+    return Job(row["rung"], DenseWorkload(**row["workload"]))
 
 
 def refusal(job: Job, device: torch.device) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilewise._tools.profile.workload import DTYPES, Workload
+from tilewise._tools.profile.workload import DTYPES, DenseWorkload
 from tilewise.ladder._catalog import Rung
 from tilewise.ladder._sizes import DECODE_TILE, TENSOR_CORE_TILE, fp32_tile
 
@@ -16,13 +16,13 @@ class Traffic(NamedTuple):
     hbm: int
 
 
-def least_traffic(workload: Workload) -> int:
+def least_traffic(workload: DenseWorkload) -> int:
     """q, k and v read once, and the output written once."""
     rows = 2 * workload.queries + 2 * workload.keys
     return workload.batch * workload.heads * rows * workload.dim * DTYPES[workload.dtype].itemsize
 
 
-def predict(entry: Rung, workload: Workload, l2_bytes: int) -> Traffic:
+def predict(entry: Rung, workload: DenseWorkload, l2_bytes: int) -> Traffic:
     if entry.needs == "pytorch":
         moved = _stored_scores(entry.name, workload)
         return Traffic(moved, moved)
@@ -38,7 +38,7 @@ def predict(entry: Rung, workload: Workload, l2_bytes: int) -> Traffic:
     return _queries_outer(workload, tile, l2_bytes, skips=entry.name == "causal_skip" or entry.uses_tma)
 
 
-def _stored_scores(name: str, workload: Workload) -> int:
+def _stored_scores(name: str, workload: DenseWorkload) -> int:
     """Every PyTorch operation reads its operands from HBM and writes its result there."""
     size = DTYPES[workload.dtype].itemsize
     # The product writes a score. A causal mask reads it, with a byte of mask, and writes it again.
@@ -54,7 +54,7 @@ def _stored_scores(name: str, workload: Workload) -> int:
     return least_traffic(workload) + per_score * workload.batch * workload.heads * workload.queries * workload.keys
 
 
-def _keys_outer(workload: Workload, l2_bytes: int) -> Traffic:
+def _keys_outer(workload: DenseWorkload, l2_bytes: int) -> Traffic:
     size = DTYPES[workload.dtype].itemsize
     rows = workload.batch * workload.heads * workload.queries
     queries, state = rows * workload.dim * size, rows * (workload.dim + 2) * _FP32
@@ -67,7 +67,7 @@ def _keys_outer(workload: Workload, l2_bytes: int) -> Traffic:
 
 
 def _queries_outer(
-    workload: Workload, tile: tuple[int, int], l2_bytes: int, *, skips: bool, key_size: int | None = None
+    workload: DenseWorkload, tile: tuple[int, int], l2_bytes: int, *, skips: bool, key_size: int | None = None
 ) -> Traffic:
     size = DTYPES[workload.dtype].itemsize
     rows, keys = tile
@@ -83,7 +83,7 @@ def _queries_outer(
     return Traffic(requested, heads * (own + workload.keys * key_bytes) if fits else requested)
 
 
-def _fp8(workload: Workload, l2_bytes: int) -> Traffic:
+def _fp8(workload: DenseWorkload, l2_bytes: int) -> Traffic:
     size = DTYPES[workload.dtype].itemsize
     columns = workload.batch * workload.heads * workload.dim
     # An input is read to find its scale, read again and written in FP8. Then v is read and written to transpose it.

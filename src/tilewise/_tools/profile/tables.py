@@ -7,15 +7,15 @@ from tilewise._tools.bench.report import Table
 from tilewise._tools.profile import verdict
 from tilewise._tools.profile.climb import NOT_PROFILED, Row, job_of
 from tilewise._tools.profile.counters import Counters, added, conflict_share
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 from tilewise.ladder._catalog import CATALOG
 
 _MISSING = "-"
 
 
-def by_shape(rows: Sequence[Row]) -> dict[Workload, list[Row]]:
+def by_shape(rows: Sequence[Row]) -> dict[DenseWorkload, list[Row]]:
     """A decoding rung goes with the workload whose last query it runs."""
-    groups: dict[Workload, list[Row]] = {}
+    groups: dict[DenseWorkload, list[Row]] = {}
     for row in rows:
         workload = job_of(row).workload
         groups.setdefault(workload._replace(queries=workload.keys), []).append(row)
@@ -55,7 +55,7 @@ def _status(row: Row) -> str:
     return "FAILED" if "failed" in row else f"skipped: {row['skipped']}" if "skipped" in row else "passed"
 
 
-def _times(workload: Workload, rows: Sequence[Row]) -> Table:
+def _times(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
     times = {row["rung"]: row["ms"] for row in rows if "ms" in row}
 
     def gain(row: Row, over: str | None) -> str:
@@ -81,7 +81,7 @@ def _times(workload: Workload, rows: Sequence[Row]) -> Table:
     return Table(f"Times: {workload}", header, lines, 3)
 
 
-def _counters(workload: Workload, rows: Sequence[Row]) -> Table:
+def _counters(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
     header = ["rung", "bound", *(unit.name for unit in verdict.UNITS.values())]
     lines = []
     for row in rows:
@@ -94,7 +94,7 @@ def _counters(workload: Workload, rows: Sequence[Row]) -> Table:
     return Table(f"Share of each unit's peak: {workload}", header, lines, 2)
 
 
-def _resources(workload: Workload, rows: Sequence[Row]) -> Table:
+def _resources(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
     header = ["top stall", "occupancy limit", "occupancy", "programs", "registers", "shared memory"]
     header += ["instructions", "bank conflicts", "spills"]
     described = {row["rung"]: describe_counters(row["counters"]) for row in rows if "counters" in row}
@@ -102,7 +102,7 @@ def _resources(workload: Workload, rows: Sequence[Row]) -> Table:
     return Table(f"Resources: {workload}", ["rung", *header], lines, 3)
 
 
-def _traffic(workload: Workload, rows: Sequence[Row]) -> Table:
+def _traffic(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
     lines = []
     for row in rows:
         if predicted := row.get("predicted"):
@@ -124,7 +124,7 @@ def _fp8(rows: Sequence[Row]) -> Table:
     return Table("FP8 on hard inputs", ["input", "path", "exact", "worst output", "error"], lines, 2)
 
 
-def profile_table(workload: Workload, rows: Sequence[Row]) -> Table:
+def profile_table(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
     """A column for each target."""
     columns = [
         describe_counters(row["counters"])

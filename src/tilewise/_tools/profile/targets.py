@@ -11,12 +11,12 @@ from tilewise import ladder
 from tilewise._kernels.table import BACKENDS
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.user_function import load_function
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 
 class Job(NamedTuple):
     target: str
-    workload: Workload
+    workload: DenseWorkload
 
     def __str__(self) -> str:
         return f"{self.target} at {self.workload}"

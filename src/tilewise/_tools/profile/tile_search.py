@@ -16,7 +16,7 @@ from tilewise._tools.bench import timing
 from tilewise._tools.bench.errors import one_line
 from tilewise._tools.profile.precompile import Call
 from tilewise._tools.profile.self_check import compare_with_float64
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 # Timings move by 2 to 3% from run to run, so a smaller gain is no gain.
 LEAST_GAIN = 1.03
@@ -29,7 +29,7 @@ _MOST_VALUES_PER_THREAD = 256
 class Trial(NamedTuple):
     slot: Slot
     sizes: Sizes
-    workload: Workload
+    workload: DenseWorkload
     device: torch.device
 
     def milliseconds(self) -> float:

@@ -8,7 +8,7 @@ import torch
 
 from tilewise._tools.bench.errors import one_line
 from tilewise._tools.profile.targets import Job
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 RANGE_PREFIX = "tilewise_job_"
 JOBS_FILE = "jobs.json"
@@ -20,7 +20,9 @@ def write_jobs(folder: Path, jobs: list[Job]) -> None:
 
 
 def read_jobs(folder: Path) -> list[Job]:
-    return [Job(target, Workload(*sizes)) for target, sizes in json.loads((folder / JOBS_FILE).read_text())["jobs"]]
+    return [
+        Job(target, DenseWorkload(*sizes)) for target, sizes in json.loads((folder / JOBS_FILE).read_text())["jobs"]
+    ]
 
 
 def _run_watched(job: Job, number: int, device: str) -> None:

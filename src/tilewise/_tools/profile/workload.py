@@ -1,4 +1,4 @@
-"""The size of an attention call, its inputs and its work."""
+"""A dense call with as many KV heads as query heads, which is all that every rung takes: its inputs and its work."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from tilewise._tools.bench.errors import UserError
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-class Workload(NamedTuple):
+class DenseWorkload(NamedTuple):
     batch: int
     heads: int
     queries: int
@@ -30,7 +30,7 @@ class Workload(NamedTuple):
         hidden = self.queries * (self.queries - 1) // 2 if self.causal else 0
         return 4 * self.batch * self.heads * (self.queries * self.keys - hidden) * self.dim
 
-    def last_query(self) -> "Workload":
+    def last_query(self) -> "DenseWorkload":
         """The decoding step that would end this sequence."""
         return self._replace(queries=1)
 
@@ -45,7 +45,7 @@ class Workload(NamedTuple):
         return q, k, v
 
 
-def parse_workload(shape: str, causal: bool, dtype: str = "fp16", queries: int | None = None) -> Workload:
+def parse_workload(shape: str, causal: bool, dtype: str = "fp16", queries: int | None = None) -> DenseWorkload:
     sizes = [int(size) if size.strip().isdecimal() else 0 for size in shape.split(",")]
     if len(sizes) != 4 or min(sizes) < 1:
         raise UserError(f"--shape is {shape!r}; give batch, heads, length and head dim, as in 1,16,8192,64")
@@ -54,4 +54,4 @@ def parse_workload(shape: str, causal: bool, dtype: str = "fp16", queries: int |
     batch, heads, length, dim = sizes
     if queries is not None and not 1 <= queries <= length:
         raise UserError(f"--queries is {queries}; it must be from 1 to the length, {length}")
-    return Workload(batch, heads, queries or length, length, dim, causal, dtype)
+    return DenseWorkload(batch, heads, queries or length, length, dim, causal, dtype)
