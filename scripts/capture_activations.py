@@ -2,10 +2,11 @@
 
     python scripts/capture_activations.py activations.pt
 
-It runs on a CPU and needs transformers. check_activations.py reads the file, and needs only tilewise.
+It runs on a CPU and needs transformers and tilewise. check_activations.py reads the file, and needs only tilewise.
 """
 
 import argparse
+import io
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,7 +15,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModel, AutoTokenizer
 
+from tilewise._tools import files
+from tilewise._tools.bench.errors import UserError
+
 FORMAT_VERSION = 1
+MAX_TEXT_MIB = 16
 
 
 def capture(model_name: str, text: str, tokens: int, layers: list[int]) -> dict[int, dict[str, Any]]:
@@ -44,15 +49,27 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal language model")
-    parser.add_argument("--text", type=Path, help="by default, a chapter of Python's language reference")
+    parser.add_argument(
+        "--text",
+        type=Path,
+        help=f"UTF-8, up to {MAX_TEXT_MIB} MiB; by default, a chapter of Python's language reference",
+    )
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--layers", type=int, nargs="+", default=[0, 10, 20, 29])
     settings = parser.parse_args(arguments)
 
-    text = settings.text.read_text(encoding="utf-8") if settings.text else topics["execmodel"]
-    layers = capture(settings.model, text, settings.tokens, settings.layers)
-    torch.save({"format_version": FORMAT_VERSION, "model": settings.model, "layers": layers}, settings.out)
-    print(f"saved layers {list(layers)} to {settings.out}: {settings.out.stat().st_size / 1e6:.1f} MB")
+    try:
+        files.check_writable(settings.out)
+        text = files.read(settings.text, MAX_TEXT_MIB).decode("utf-8-sig") if settings.text else topics["execmodel"]
+        layers = capture(settings.model, text, settings.tokens, settings.layers)
+        saved = io.BytesIO()
+        torch.save({"format_version": FORMAT_VERSION, "model": settings.model, "layers": layers}, saved)
+        files.write(settings.out, saved.getvalue())
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{settings.text} is not UTF-8 at byte {error.start}; save it as that") from error
+    except UserError as error:
+        raise SystemExit(str(error)) from error
+    print(f"saved layers {list(layers)} to {settings.out}: {saved.tell() / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@
 
 The first table has each backend's largest error beside the allowed one, and the exit status is 1 if any is over.
 The second has the RMSE of each way to use FP8, beside that of bfloat16.
+The file may be up to 8 GiB, and a layer may have up to 2^32 scores: heads × tokens × tokens.
 """
 
 import argparse
 import functools
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +20,13 @@ from torch import Tensor
 
 import tilewise
 from tilewise._reference import allowed_error, largest_error, reference_attention
+from tilewise._tools.bench.errors import one_line
+from tilewise._tools.text import printable
 
 FORMAT_VERSION = 1
+MAX_FILE_GIB = 8
+# The reference holds all of a layer's scores, in float64.
+MAX_SCORES = 1 << 32
 BACKENDS = ("hopper", "triton", "torch")
 
 
@@ -30,15 +37,53 @@ class Layer(NamedTuple):
 
 
 def load(path: Path, device: torch.device) -> tuple[str, list[Layer]]:
-    saved = torch.load(path, map_location=device, weights_only=True)
+    def refusal(why: str) -> SystemExit:
+        return SystemExit(printable(f"{path} {why}; run capture_activations.py again"))
+
+    try:
+        if path.stat().st_size > MAX_FILE_GIB << 30:
+            raise refusal(f"is over the limit of {MAX_FILE_GIB} GiB, so it needs fewer --layers or --tokens")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+        raise refusal(f"cannot be read ({error.strerror})") from error
+    # torch.load has no class of error for a damaged file, and its message advises running the code in it.
+    except Exception as error:
+        raise refusal("is empty, cut short or not a file of tensors") from error
     version = saved.get("format_version") if isinstance(saved, dict) else None
-    if version != FORMAT_VERSION:
-        raise SystemExit(f"{path} has format version {version}, not {FORMAT_VERSION}; run capture_activations.py again")
-    layers = [
-        Layer(number, [layer[name] for name in "qkv"], {"causal": True, "scale": layer["scale"]})
-        for number, layer in saved["layers"].items()
-    ]
-    return saved["model"], layers
+    if not isinstance(version, int) or version != FORMAT_VERSION:
+        raise refusal(f"has format version {version}, not {FORMAT_VERSION}")
+    if not isinstance(saved.get("layers"), dict) or not saved["layers"] or "model" not in saved:
+        raise refusal("names no model or has no layers")
+    layers = []
+    for number, layer in saved["layers"].items():
+        if fault := fault_in(number, layer):
+            raise refusal(f"has a layer {number} {fault}")
+        qkv = [layer[name].to(device) for name in "qkv"]
+        layers.append(Layer(number, qkv, {"causal": True, "scale": layer["scale"]}))
+    return printable(str(saved["model"])), layers
+
+
+def fault_in(number: Any, layer: Any) -> str | None:
+    if not isinstance(number, int) or not isinstance(layer, dict) or "scale" not in layer:
+        return "that is not a numbered layer with a scale"
+    q, k, v = qkv = [layer.get(name) for name in "qkv"]
+    # A tensor that repeats one element can claim any size.
+    if not all(isinstance(x, Tensor) and x.dim() == 4 and x.numel() and x.is_contiguous() for x in qkv):
+        return "whose q, k and v are not contiguous tensors of (batch, heads, tokens, dim)"
+    if math.prod(q.shape[:3]) * k.shape[2] > MAX_SCORES:
+        return f"with over {MAX_SCORES} scores, the limit, so it needs fewer --tokens"
+    try:
+        tilewise.explain(q, k, v, scale=layer["scale"])
+    except (ValueError, TypeError) as error:
+        return f"that attention refuses ({error})"
+    return None
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise argparse.ArgumentTypeError(one_line(error)) from error
 
 
 def check_backends(layer: Layer, dtype: torch.dtype) -> bool:
@@ -94,7 +139,7 @@ def report_precisions(layer: Layer) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", type=usable_device, default="cuda" if torch.cuda.is_available() else "cpu")
     settings = parser.parse_args(arguments)
 
     model, layers = load(settings.file, settings.device)

@@ -9,17 +9,17 @@ It fills what lies between `<!-- figures: WHAT -->` and `<!-- end -->`. WHAT is 
 """
 
 import argparse
-import contextlib
-import io
 import re
 import sys
 from pathlib import Path
 
+from tilewise._tools import files
 from tilewise._tools.bench import results
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.report import Table
 from tilewise._tools.cli import output
 from tilewise._tools.profile import climb, plots, tables, verdict
+from tilewise._tools.text import for_markdown
 from tilewise.ladder._catalog import look_up
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -34,7 +34,7 @@ def filled(text: str, result: results.Document) -> str:
 def _figures(request: str, result: results.Document) -> str:
     kind, _, rest = request.partition(" ")
     if kind == "machine":
-        return f"Measured on {results.describe_environment(result['environment'])}."
+        return f"Measured on {for_markdown(results.describe_environment(result['environment']))}."
     if kind == "plot":
         return f"![The {rest}]({PLOT_FOLDER}/ladder-{rest}.png)"
     if kind == "rungs":
@@ -43,7 +43,7 @@ def _figures(request: str, result: results.Document) -> str:
     chosen = [table for table in tables.ladder_tables(result) if kind == "tables" and table.title.startswith(rest)]
     if not chosen:
         raise UserError(f"the result has nothing for 'figures: {request}'")
-    return "\n\n".join(f"{table.title}\n\n{_markdown(table)}" for table in chosen)
+    return "\n\n".join(f"{table.title}\n\n{_markdown(table.escaped(for_markdown))}" for table in chosen)
 
 
 def _comparison(result: results.Document, names: list[str], counters: list[str]) -> Table:
@@ -59,14 +59,13 @@ def _comparison(result: results.Document, names: list[str], counters: list[str])
                 cells = tables.describe_counters(row["counters"]) | {"bound": verdict.judge(row["counters"]).bound}
             gain = f"{parent['ms'] / row['ms']:.2f}×" if parent else "-"
             shape = f"{workload.keys} × {workload.dim}"
-            lines.append([shape, f"`{entry.name}`", f"{row['ms']:.3g}", gain, *(cells[name] for name in counters)])
+            shown = [for_markdown(cells[name]) for name in counters]
+            lines.append([shape, f"`{entry.name}`", f"{row['ms']:.3g}", gain, *shown])
     return Table("", ["shape", "rung", "ms", "gain", *counters], lines, 2)
 
 
 def _markdown(table: Table) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        output.print_table(table, markdown=True)
-    return "\n".join(line for line in printed.getvalue().splitlines() if line.startswith("|"))
+    return "\n".join(output.markdown_lines(table))
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -76,15 +75,15 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if the tables are out of date")
     options = parser.parse_args(arguments)
     try:
-        result = results.load(options.result, climb.KIND, climb.VERSION, required=["rows", "fp8"])
+        result = climb.load(options.result)
         before = options.doc.read_text(encoding="utf-8")
         after = filled(before, result)
         if options.check and after != before:
             raise UserError(f"{options.doc} does not match {options.result}; run this script without --check")
         if not options.check:
             plots.draw(result, options.doc.parent / PLOT_FOLDER)
-            options.doc.write_text(after, encoding="utf-8")
-    except (UserError, OSError) as error:
+            files.write(options.doc, after.encode())
+    except (UserError, OSError, UnicodeError) as error:
         output.error(str(error))
         return 1
     return 0

@@ -9,6 +9,7 @@ from tilewise._tools.bench.records import Outcome, Record, Run
 from tilewise._tools.bench.workloads import Workload
 
 SAMPLE = Path(__file__).parent / "samples" / "bench-v1.json"
+PUBLISHED = Path(__file__).parents[2] / "docs" / "results"
 
 
 def record(length, ours, *peers):
@@ -36,10 +37,24 @@ def test_a_run_survives_saving_with_an_infinite_error_as_null(tmp_path):
     assert records.load(tmp_path / "new" / "run.json") == run
 
 
-def test_version_1_opens():
-    run, saved = records.load(SAMPLE), json.loads(SAMPLE.read_text())["records"]
-    assert [str(found.workload) for found in run.records] == [found["name"] for found in saved]
-    assert run.records[0].ratio == pytest.approx(saved[0]["ratio"], rel=1e-3)
+@pytest.mark.parametrize("path", [SAMPLE, *sorted(PUBLISHED.glob("h100*.json"))], ids=lambda path: path.name)
+def test_version_1_opens_whole(path):
+    saved, again = json.loads(path.read_text()), json.loads(results.dumps(records.to_document(records.load(path))))
+    for before, after in zip(saved["records"], again["records"], strict=True):
+        # These are worked out afresh, from times that were rounded.
+        assert (after.pop("ratio") or 0) == pytest.approx(before.pop("ratio") or 0, rel=1e-3)
+        for name, outcome in before["outcomes"].items():
+            assert after["outcomes"][name].pop("rate", 0) == pytest.approx(outcome.pop("rate", 0), rel=1e-3)
+    assert again == saved
+
+
+def test_another_spelling_does_not_split_a_suite(tmp_path):
+    (tmp_path / "run.json").write_text(SAMPLE.read_text().replace('"headline"', '" Headline"', 1))
+    assert records.load(tmp_path / "run.json") == records.load(SAMPLE)
+
+
+def test_a_count_keeps_its_digits():
+    assert json.loads(results.dumps({"programs": 131072.0, "ms": 1.2345678})) == {"programs": 131072, "ms": 1.2346}
 
 
 @pytest.mark.parametrize(
@@ -51,9 +66,9 @@ def test_version_1_opens():
         ('"records"', '"other"', "has no records"),
         ('"outcomes"', '"other"', "damaged"),
         ('"ms":[', '"ms":["slow",', "damaged"),
-        ('"ms":[', '"ms":[0,', "positive time"),
-        ('"batch":2', '"batch":"2"', "batch is a str"),
-        ('"peer":true', '"peer":true,"peak_bytes":[]', "peak_bytes is a list"),
+        ('"ms":[', '"ms":[0,', r"ms\[0\] is 0, not a number from"),
+        ('"batch":2', '"batch":"2"', "batch is '2', not a whole number"),
+        ('"peer":true', '"peer":true,"peak_bytes":[]', r"peak_bytes is \[\], not a whole"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(tmp_path, old, new, message):

@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from tilewise import _dispatch
@@ -10,5 +12,5 @@ def tilewise(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TILEWISE_TILES", str(tmp_path / "tiles.json"))
     monkeypatch.syspath_prepend(tmp_path)
-    yield lambda line: (main(line.split()), *capsys.readouterr())
+    yield lambda line: (main(shlex.split(line)), *capsys.readouterr())
     _dispatch.forget_plans()

@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -7,10 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.cli.commands import BENCH_SAMPLE, TINY
 from tilewise.__main__ import main
-
-SAMPLE = Path(__file__).parents[1] / "bench" / "samples" / "bench-v1.json"
-TINY = "--batch 1 --heads 2 --seq 32 --dim 16 --runs 1 --rest-ms 0"
+from tilewise._tools.cli.app import app
 
 
 @pytest.fixture
@@ -19,8 +20,8 @@ def tilewise(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
-    Path("sample.json").write_text(SAMPLE.read_text())
-    return lambda line: (main(line.split()), *capsys.readouterr())
+    Path("sample.json").write_text(BENCH_SAMPLE.read_text())
+    return lambda line: (main(shlex.split(line)), *capsys.readouterr())
 
 
 def test_the_default_is_a_small_headline_suite_and_says_so(tilewise):
@@ -51,7 +52,7 @@ def test_a_users_function_is_timed_if_right_and_fails_the_run_if_wrong(tilewise)
     Path("my_kernels.py").write_text("from tilewise import attention as right\nwrong = lambda q, k, v, causal: v\n")
     status, out, _ = tilewise(f"bench {TINY} --contenders my_kernels:right")
     assert status == 0
-    assert "my_kernels:right takes" in out
+    assert re.search(r"my_kernels:right .*\d×", out)
     status, _, err = tilewise(f"bench {TINY} --contenders my_kernels.py:wrong")
     assert status == 1
     assert err.splitlines()[-1].startswith("error: my_kernels.py:wrong on 1×2×32×16")
@@ -75,6 +76,35 @@ def test_an_interrupted_run_keeps_what_it_measured(tilewise):
     assert "1×2×16×16" in out
 
 
+def test_values_may_have_spaces_and_capitals(tilewise):
+    status, out, _ = tilewise(
+        f"bench {TINY} --dtype 'bf16, FP16' --step ' Forward,' --seq '16, 32,' --check-only --json"
+    )
+    assert status == 0
+    assert [record["name"] for record in json.loads(out)["records"]] == [
+        f"1×2×{length}×16 {dtype} causal" for length in (16, 32) for dtype in ("bf16", "fp16")
+    ]
+
+
+def test_a_ratio_is_printed_once(tilewise):
+    assert tilewise("bench headline --show sample.json")[1].count("0.207×") == 1
+
+
+def test_conclusions_are_drawn_from_a_gpus_times_only(tilewise):
+    Path("gpu.json").write_text(BENCH_SAMPLE.read_text().replace('"CPU"', '"a GPU"'))
+    on_cpu, on_gpu = (tilewise(f"bench --show {name}.json")[1] for name in ("sample", "gpu"))
+    for finding in ("geometric mean", "the time of tilewise", "the time of 2×2×128×64"):
+        assert (finding in on_cpu, finding in on_gpu) == (False, True)
+    assert ("times are noisy" in on_cpu, "times are noisy" in on_gpu) == (True, False)
+
+
+def test_help_has_every_summary_whole(tilewise):
+    shown = " ".join(tilewise("--help")[1].split())
+    assert len(app.registered_commands) == 7
+    for command in app.registered_commands:
+        assert command.callback.__doc__.splitlines()[0] in shown
+
+
 def test_show_prints_the_named_suite_as_markdown(tilewise):
     status, out, _ = tilewise("bench fp8 --show sample.json --markdown")
     assert status == 0
@@ -83,8 +113,8 @@ def test_show_prints_the_named_suite_as_markdown(tilewise):
 
 
 def test_plot_keeps_different_cards_apart(tilewise):
-    Path("other.json").write_text(SAMPLE.read_text().replace('"CPU"', '"another card"'))
-    status, out, _ = tilewise("plot sample.json other.json sample.json --suite headline --json")
+    Path("other.json").write_text(BENCH_SAMPLE.read_text().replace('"CPU"', '"another card"'))
+    status, out, _ = tilewise("plot sample.json other.json sample.json --suite 'headline, ' --json")
     assert status == 0
     assert json.loads(out) == {"plots": ["plots/headline.png", "plots/headline-2.png"]}
     assert Path("plots/headline-2.png").read_bytes().startswith(b"\x89PNG")
@@ -99,6 +129,15 @@ def test_plot_keeps_different_cards_apart(tilewise):
         ("bench nothing", "no suite named 'nothing'"),
         ("bench --seq long", "--seq is 'long'"),
         ("bench --seq 0", "--seq is 0"),
+        ("bench --seq 1,024", "--seq is '1,024'"),
+        ("bench --dtype ,", "--dtype is ','"),
+        ("bench --rest-ms nan", "--rest-ms"),
+        ("bench --batch 1000000000", "batch is 1000000000; it must be from 1 to 16777216"),
+        (
+            "bench " + " ".join(f"--{flag} 1,2,3,4,5,6" for flag in ("batch", "heads", "seq", "dim", "v-dim")),
+            "limit is 5000",
+        ),
+        ("bench --out .", "it is a folder"),
         ("bench --heads 6 --kv-heads 4", "must divide"),
         ("bench --dim 600", "at most 512"),
         ("bench --dtype int8", "dtype is 'int8'"),

@@ -32,7 +32,7 @@ def test_without_a_gpu_it_checks_what_it_can_and_times_nothing(tilewise):
 def test_a_wrong_rung_fails_the_command_and_the_others_go_on(tilewise, monkeypatch):
     right = _03_tiled.attention
     monkeypatch.setattr(_03_tiled, "attention", lambda q, k, v, causal: right(q, k, v, False))
-    status, out, err = tilewise("ladder textbook tiled --shape 1,1,70,16")
+    status, out, err = tilewise("ladder textbook,tiled --shape 1,1,70,16")
     assert status == 1
     assert (out.count("passed"), out.count("FAILED")) == (1, 1)
     assert "tiled at batch 1, 1 heads, 70 × 16, causal, fp16: wrong output" in err
@@ -61,6 +61,9 @@ def test_counters_join_their_rows_and_a_kept_folder_can_be_read_again(tilewise, 
     [
         ("ladder flash", "no rung named 'flash'"),
         ("ladder --shape 1,2,3", "--shape is '1,2,3'"),
+        ("ladder --shape 1000000000,1,8,16", "the limits are"),
+        pytest.param(f"ladder --shape 1,1,{'9' * 5000},16", "--shape is", id="5000 digits"),
+        ("ladder --timeout nan", "--timeout"),
         ("ladder exp2 --load run.json", "--load measures nothing"),
         ("ladder --keep-ncu kept", "--profile"),
         ("ladder --load absent.json", "cannot read absent.json"),

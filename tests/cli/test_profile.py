@@ -1,15 +1,17 @@
 """`tilewise profile`, with a stand-in for ncu, and with the real one where there is a GPU."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
-from tests.cli.commands import assert_one_line
+from tests.cli.commands import SAMPLES, assert_one_line
 from tests.profile.made_up import TENSOR, install_ncu, raw_page
+from tilewise._tools.bench import results
 from tilewise._tools.cli import profile
-from tilewise._tools.profile import nsight, worker
+from tilewise._tools.profile import counters, nsight, tables, worker
 from tilewise._tools.profile.targets import Job
 from tilewise._tools.profile.workload import DenseWorkload
 
@@ -54,6 +56,41 @@ def test_a_target_that_fails_leaves_the_other_its_result(tilewise, tmp_path, mon
 def test_a_failure_is_one_line_with_the_fix(tilewise, tmp_path, monkeypatch, ncu, flags, words):
     install_ncu(tmp_path, monkeypatch, **ncu)
     assert_one_line(tilewise(f"profile exp2 {flags}"), words)
+
+
+def test_version_1_opens_whole_and_is_what_its_counters_still_give(tilewise, tmp_path, monkeypatch):
+    path = SAMPLES / "profile-v1.json"
+    saved = results.load(path, "profile", 1, {"rows": [{"counters": counters.FORM}]})
+    assert saved == json.loads(path.read_text())
+    table = tables.profile_table(DenseWorkload(**saved["workload"]), saved["rows"])
+    assert ["ms, under the profiler", "80.94", "1"] in table.rows
+    install_ncu(tmp_path, monkeypatch, (SAMPLES / "ncu-v1" / "raw.csv").read_text(), [None, None, "ValueError: no"])
+    again = json.loads(tilewise("profile keys_outer textbook hopper --shape 1,16,8192,16 --json")[1])
+    assert again | {"environment": saved["environment"]} == saved
+
+
+def test_a_failed_run_adds_its_log_to_a_kept_folder_and_takes_nothing(tilewise, tmp_path, monkeypatch):
+    kept = shutil.copytree(SAMPLES / "ncu-v1", tmp_path / "kept")
+    before = {path.name: path.read_text() for path in kept.iterdir()}
+    install_ncu(tmp_path, monkeypatch, instead="sys.exit('==ERROR== No')")
+    assert_one_line(tilewise("profile exp2 --keep-ncu kept"), "==ERROR== No")
+    assert {path.name: path.read_text() for path in kept.iterdir()} == before | {"ncu.log": "==ERROR== No\n"}
+
+
+@pytest.mark.parametrize(("capability", "prefix"), [((9, 0), "dram__bytes_"), ((12, 0), "dram__bytes_op_")])
+def test_hbm_traffic_is_asked_for_by_the_gpus_own_name(tilewise, tmp_path, monkeypatch, capability, prefix):
+    monkeypatch.setattr(nsight, "_capability", lambda: capability)
+    log = install_ncu(tmp_path, monkeypatch, raw_page((0, {})).replace("dram__bytes_", prefix), [None])
+    (row,) = json.loads(tilewise("profile exp2 --json")[1])["rows"]
+    assert (row["counters"]["hbm_read"], row["counters"]["hbm_written"]) == (12e6, 4e6)
+    assert re.findall(r"dram__bytes\w+", log.read_text()) == [f"{prefix}read", f"{prefix}write"]
+
+
+def test_a_targets_name_stays_text(tilewise, tmp_path, monkeypatch):
+    (tmp_path / "<b>\x1b.py").write_text("attend = print")
+    install_ncu(tmp_path, monkeypatch, raw_page((0, {})), [None])
+    status, out, err = tilewise("profile '<b>\x1b.py:attend' --markdown")
+    assert (status, out.count("&lt;b&gt;"), "\x1b" in out + err) == (0, 2, False)
 
 
 def test_a_missing_ncu(tilewise, monkeypatch):

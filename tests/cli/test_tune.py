@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import tilewise as library
-from tests.cli.commands import assert_one_line, without_gpu
+from tests.cli.commands import SAMPLES, assert_one_line, without_gpu
 from tilewise._kernels.portable import tiles, tuning
+from tilewise._tools.bench import results
 from tilewise._tools.cli import tune
 from tilewise._tools.profile import tile_search
 from tilewise._tools.profile.workload import DenseWorkload
@@ -97,6 +98,11 @@ def test_a_trial_runs_its_own_tile_and_leaves_no_trace(tilewise, invented_times,
         (lambda: write_tiles(version=2), "format 2"),
         (lambda: write_tiles(ENTRY | {"rows": 100}), "rows = 100"),
         (lambda: write_tiles(ENTRY | {"keys": 64.0}), "keys = 64.0"),
+        (lambda: Path("tiles.json").write_text(" " * (1 << 20) + "{}"), "limit of 1 MiB"),
+        (lambda: Path("tiles.json").write_text("[" * 100_000), "not JSON"),
+        (lambda: write_tiles(ENTRY | {"gpu": ""}), "names no GPU"),
+        (lambda: write_tiles(ENTRY | {"gpu": "L4\0"}), "names no GPU"),
+        (lambda: Path("tiles.json").write_text('{"kind": "Tiles", "tiles": []}'), "kind is 'Tiles'"),
         (lambda: write_tiles(None), "names no GPU"),
     ],
 )
@@ -115,6 +121,24 @@ def test_a_damaged_file_gives_a_warning_and_the_defaults(tilewise, invented_time
 )
 def test_a_bad_line(tilewise, invented_times, flags, words):
     assert_one_line(tilewise(f"{TUNE} {flags}"), words)
+
+
+def test_version_1_opens_whole():
+    found = tuning.read(SAMPLES / "tiles-v1.json")
+    assert found["NVIDIA L4", "key_sweep", "32-bit", 128] == (32, 64, 8, 1)
+    assert results.dumps(tuning.to_document(found)) == (SAMPLES / "tiles-v1.json").read_text()
+
+
+def test_a_pasted_name_still_finds_its_gpu(tilewise):
+    write_tiles(ENTRY | {"gpu": "NVIDIA\N{NO-BREAK SPACE}L4 "})
+    assert tuning.tuned_tile("NVIDIA L4", "forward", torch.float16, 64) == WANTED
+
+
+def test_a_file_that_cannot_be_written_costs_no_search(tilewise, invented_times, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("TILEWISE_TILES", "file/tiles.json")
+    monkeypatch.delattr(tile_search, "search")
+    assert_one_line(tilewise(f"{TUNE} --dtype ' BF16'"), "cannot write file/tiles.json")
 
 
 @without_gpu

@@ -7,8 +7,8 @@ from tilewise._tools.profile import counters, verdict
 def test_a_calls_kernels_are_summed_and_weighted_by_time():
     page = raw_page((None, {}), (11, {}), (11, {"gpu__time_duration.sum": 3e6, TENSOR: 10}), (1, {}))
     kernels = counters.parse_kernels(page)
-    assert [kernel.job for kernel in kernels] == [11, 11, 1]
-    found = counters.summarise(kernels[:2])
+    assert [kernel.job for kernel in kernels] == [None, 11, 11, 1]
+    found = counters.summarise(kernels[1:3])
     assert (found["ms"], found["hbm_read"], found["l2_bytes"]) == (4, 24e6, 64e6)
     assert found["busy"]["tensor"] == 25
     assert (found["longest"], found["occupancy_limit"], found["stalls"]) == ("attend_2", ["registers"], {"gmma": 75})
@@ -21,7 +21,8 @@ def test_a_metric_that_the_gpu_lacks_is_missing_and_not_zero():
 
 def test_advice_leaves_out_notes():
     advice = {"rule": "TheoreticalOccupancy", "text": "Few warps, limited by registers."}
-    assert counters.parse_advice(DETAILS) == {"0": [advice]}
+    assert counters.parse_advice(DETAILS) == {0: [advice]}
+    assert counters.parse_advice(DETAILS + '"1","attend","Occupancy",') == {0: [advice], 1: []}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The scripts that capture a real model's activations and check attention on them."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -37,6 +38,45 @@ def test_another_version_is_refused(tmp_path):
     torch.save({"format_version": 2}, tmp_path / "newer.pt")
     with pytest.raises(SystemExit, match="format version 2"):
         check(tmp_path / "newer.pt")
+
+
+def changed(**fields):
+    saved = torch.load(SAMPLE)
+    return saved | {"layers": {number: layer | fields for number, layer in saved["layers"].items()}}
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda path: None, "cannot be read"),
+        (Path.mkdir, "cannot be read"),
+        (Path.touch, "is empty, cut short"),
+        (lambda path: path.write_bytes(SAMPLE.read_bytes()[:-100]), "is empty, cut short"),
+        (lambda path: (path.touch(), os.truncate(path, (8 << 30) + 1)), "limit of 8 GiB"),
+        (lambda path: torch.save({"format_version": 1, "model": "m", "layers": {}}, path), "has no layers"),
+        (lambda path: torch.save(changed(k=None), path), "not contiguous tensors"),
+        (lambda path: torch.save(changed(q=torch.ones(1).expand(1, 2, 10**9, 16)), path), "not contiguous tensors"),
+        (lambda path: torch.save(changed(**dict.fromkeys("qkv", torch.ones(1, 1, 70_000, 1))), path), "the limit"),
+        (lambda path: torch.save(changed(v=torch.ones(1, 1, 3, 16).half()), path), "attention refuses"),
+    ],
+)
+def test_a_damaged_file_gets_one_line(tmp_path, make, words):
+    make(tmp_path / "saved.pt")
+    with pytest.raises(SystemExit, match=words):
+        check(tmp_path / "saved.pt")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [("old.pt --text absent.txt", "cannot read absent.txt"), ("old.pt --text old.pt", "not UTF-8"), (".", "a folder")],
+)
+def test_a_capture_refuses_a_bad_path_before_it_loads_a_model(tmp_path, monkeypatch, arguments, words):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    Path("old.pt").write_bytes(b"\xff")
+    with pytest.raises(SystemExit, match=words):
+        runpy.run_path(str(SCRIPTS / "capture_activations.py"))["main"](arguments.split())
+    assert Path("old.pt").read_bytes() == b"\xff"
 
 
 @pytest.mark.pretrained

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import reprlib
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ WIDTHS = (64, 128, 256, 512)
 CHOICES = {"rows": (16, 32, 64, 128), "keys": (16, 32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 4)}
 # FP8 input is not tuned.
 PRECISIONS = {torch.float16: "16-bit", torch.bfloat16: "16-bit", torch.float32: "32-bit"}
+# Every process that plans a portable kernel reads the file. This is room for over a hundred GPU models.
+_MAX_MIB = 1
 
 # In the order of CHOICES.
 Sizes = tuple[int, ...]
@@ -59,17 +62,24 @@ def trying(slot: Slot, sizes: Sizes) -> Iterator[None]:
 def read(path: Path) -> dict[Slot, Sizes]:
     """No file means no tiles. One that cannot be used whole raises ValueError, with the reason."""
     try:
-        saved = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            contents = file.read((_MAX_MIB << 20) + 1)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise ValueError(f"it cannot be read ({error.strerror})") from error
+    if len(contents) > _MAX_MIB << 20:
+        raise ValueError(f"it is over the limit of {_MAX_MIB} MiB")
+    try:
+        saved = json.loads(contents)
     except (ValueError, RecursionError) as error:
-        raise ValueError("it is not JSON") from error
-    if not isinstance(saved, dict) or saved.get("kind") != KIND or not isinstance(saved.get("tiles"), list):
+        raise ValueError(f"it is not JSON ({error})") from error
+    if not isinstance(saved, dict) or not isinstance(saved.get("tiles"), list):
         raise ValueError("it is not a list of tiles")
+    if saved.get("kind") != KIND:
+        raise ValueError(f"its kind is {reprlib.repr(saved.get('kind'))}, not {KIND!r}")
     if saved.get("version") != VERSION:
-        raise ValueError(f"it has format {saved.get('version')}, and this tilewise reads {VERSION}")
+        raise ValueError(f"it has format {reprlib.repr(saved.get('version'))}, and this tilewise reads {VERSION}")
     return dict(map(_read_entry, saved["tiles"]))
 
 
@@ -84,13 +94,21 @@ def forget_file() -> None:
 
 
 def _read_entry(entry: Any) -> tuple[Slot, Sizes]:
-    if not isinstance(entry, dict) or not isinstance(entry.get("gpu"), str):
-        raise ValueError("a tile names no GPU")
-    allowed: dict[str, Any] = {"kernel": KERNELS, "precision": tuple(PRECISIONS.values()), "width": WIDTHS, **CHOICES}
+    named = entry.get("gpu") if isinstance(entry, dict) else None
+    # A name that was pasted may hold spaces that do not show, and would then match no GPU.
+    gpu = " ".join(named.split()) if isinstance(named, str) else ""
+    if not gpu or not gpu.isprintable():
+        raise ValueError(f"a tile names no GPU: it has gpu = {reprlib.repr(named)}")
+    allowed: dict[str, Any] = {
+        "kernel": KERNELS,
+        "precision": tuple(sorted({*PRECISIONS.values()})),
+        "width": WIDTHS,
+        **CHOICES,
+    }
     for name, values in allowed.items():
         if type(entry.get(name)) is not type(values[0]) or entry[name] not in values:
-            raise ValueError(f"a tile has {name} = {entry.get(name)!r}")
-    return Slot(*(entry[name] for name in Slot._fields)), tuple(entry[name] for name in CHOICES)
+            raise ValueError(f"a tile has {name} = {reprlib.repr(entry.get(name))}, not one of {values}")
+    return Slot(gpu, entry["kernel"], entry["precision"], entry["width"]), tuple(entry[name] for name in CHOICES)
 
 
 @functools.cache

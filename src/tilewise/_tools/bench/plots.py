@@ -8,8 +8,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tilewise._tools import figures
 from tilewise._tools.bench import contenders, records, results
 from tilewise._tools.bench.contenders import OURS
+from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.records import Record, Run
 from tilewise._tools.bench.report import number
 
@@ -33,12 +35,15 @@ _COLOURS = {
 }
 _VARIANT_COLOUR, _USER_COLOUR = "#7dbbea", "#111111"
 _MAX_BAR_GROUPS = 6
+_MAX_POINTS = 5000
 # Keeps the line of the read bandwidth from running through a number.
 _LABEL_GROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def draw(suite: str, run: Run) -> Figure:
     found = run.by_suite()[suite]
+    if (points := sum(len(record.outcomes) for record in found)) > _MAX_POINTS:
+        raise UserError(f"{suite} has {points} results, and a figure's limit is {_MAX_POINTS}; plot fewer shapes")
     figure = Figure(layout="constrained", dpi=150)
     drawers = {"headline": _headline, "sweep": _sweep, "causal-against-full": _causal_against_full, "memory": _memory}
     drawers.get(suite, _against_length if _only_length_varies(found) else _bar_rows)(figure, found, run)
@@ -51,7 +56,8 @@ def draw(suite: str, run: Run) -> Figure:
     if entries:
         columns = len(entries) if len(entries) <= 5 else 4
         figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=columns, frameon=False)
-    figure.supxlabel(f"{suite}: {results.describe_environment(run.environment)}", fontsize=8, color="#555555")
+    caption = figures.literal(f"{suite}: {results.describe_environment(run.environment)}")
+    figure.supxlabel(caption, fontsize=8, color="#555555")
     return figure
 
 
@@ -82,7 +88,7 @@ def _bar_rows(figure: Figure, found: Sequence[Record], run: Run) -> None:
         each = math.ceil(len(alike) / math.ceil(len(alike) / _MAX_BAR_GROUPS))
         rows += [alike[start : start + each] for start in range(0, len(alike), each)]
     figure.set_size_inches(11, 1 + 3 * len(rows))
-    for axes, row in zip(figure.subplots(len(rows), squeeze=False).flat, rows, strict=True):
+    for axes, row in zip(figures.panels(figure, len(rows)).flat, rows, strict=True):
         _bars(axes, row, Record.rate, row[0].unit)
         _mark_bandwidth(axes, row, run)
 
@@ -104,7 +110,7 @@ def _against_length(figure: Figure, found: Sequence[Record], run: Run) -> None:
 def _sweep(figure: Figure, found: Sequence[Record], run: Run) -> None:
     dims = sorted({record.workload.dim for record in found})
     figure.set_size_inches(max(4 * len(dims), 8), 7)
-    for causal, row in zip((True, False), figure.subplots(2, len(dims), squeeze=False, sharey=True), strict=True):
+    for causal, row in zip((True, False), figures.panels(figure, 2, len(dims), sharey=True), strict=True):
         for dim, axes in zip(dims, row, strict=True):
             cell = [record for record in found if (record.workload.causal, record.workload.dim) == (causal, dim)]
             _lines(axes, cell, Record.rate, f"TFLOP/s, forward, {found[0].workload.dtype}" if dim == dims[0] else "")
@@ -140,7 +146,7 @@ def _bars(axes: Axes, found: Sequence[Record], value: Value, label: str) -> None
                 continue
             height = value(record, name)
             x = place + (names.index(name) - (len(names) - 1) / 2) * width
-            bar = axes.bar(x, height or 0, width * 0.92, color=_colour(name), label=contenders.label(name))
+            bar = axes.bar(x, height or 0, width * 0.92, color=_colour(name), label=_label(name))
             text = record.outcomes[name].status if height is None else number(height)
             weight = "bold" if name == OURS else "normal"
             turn = 90 * (height is None)
@@ -157,7 +163,7 @@ def _lines(axes: Axes, found: Sequence[Record], value: Value, label: str, suffix
     for name in _names(found):
         values, colour = [value(record, name) or math.nan for record in found], _colour(name)
         if not all(map(math.isnan, values)):
-            legend = contenders.label(name) + suffix
+            legend = _label(name) + suffix
             axes.plot(lengths, values, style, marker="o", ms=4, color=colour, label=legend, zorder=2 + (name == OURS))
         for record in found:
             if name in record.outcomes and record.outcomes[name].status == records.OUT_OF_MEMORY:
@@ -186,6 +192,10 @@ def _only_length_varies(found: Sequence[Record]) -> bool:
 
 def _names(found: Sequence[Record]) -> list[str]:
     return contenders.in_order([name for record in found for name in record.outcomes])
+
+
+def _label(name: str) -> str:
+    return figures.literal(contenders.label(name))
 
 
 def _colour(name: str) -> str:

@@ -1,17 +1,45 @@
 """What a benchmark run found, the figures that follow from it, and its form in a result file."""
 
 import statistics
+import unicodedata
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from tilewise._tools.bench import results
-from tilewise._tools.bench.contenders import OURS
-from tilewise._tools.bench.errors import one_line
+from tilewise._tools.bench.contenders import OURS, in_order
+from tilewise._tools.bench.suites import SUITES
 from tilewise._tools.bench.workloads import Workload
+from tilewise._tools.forms import COUNT, ERROR, POSITIVE, Closed, Named, Nullable, OneOf
 
 KIND, VERSION = "bench", 1
 OK, WRONG, FAILED, UNSUPPORTED, OUT_OF_MEMORY = "ok", "wrong", "failed", "cannot run", "out of memory"
+
+_WORKLOAD = Closed(
+    dict.fromkeys(("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim"), COUNT)
+    | {"dtype?": str, "causal?": bool, "call?": str, "step?": str, "window?": Nullable(COUNT)}
+    | {"option?": Nullable(str), "lengths?": [COUNT], "host?": bool}
+)
+_OUTCOME = {
+    "peer?": bool,
+    "status?": OneOf((OK, WRONG, FAILED, UNSUPPORTED, OUT_OF_MEMORY)),
+    "reason?": Nullable(str),
+    "backend?": Nullable(str),
+    "fp8?": bool,
+    "error?": ERROR,
+    "peak_bytes?": Nullable(COUNT),
+    "extra_bytes?": Nullable(COUNT),
+    "ms?": [POSITIVE],
+}
+_RECORD = {
+    "suite": str,
+    "workload": _WORKLOAD,
+    "outcomes": Named(_OUTCOME),
+    "versus?": Nullable(str),
+    "paper_tflops?": Nullable(POSITIVE),
+    "sdpa_difference?": ERROR,
+}
+_RUN = {"complete?": bool, "absent?": Named(str), "read_gbps?": Nullable(POSITIVE), "records": [_RECORD]}
 
 
 @dataclass
@@ -117,22 +145,32 @@ def to_document(run: Run) -> results.Document:
 
 
 def load(path: Path) -> Run:
-    document = results.load(path, KIND, VERSION, required=("records",))
-    try:
-        return _build(Run, document | {"records": [_read_record(record) for record in document["records"]]})
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
-        raise results.damaged(path, one_line(error)) from error
+    document = results.load(path, KIND, VERSION, _RUN)
+    found = []
+    for number, saved in enumerate(document["records"]):
+        try:
+            found.append(_read_record(saved))
+        except ValueError as error:
+            raise results.damaged(path, f"in .records[{number}], {error}") from error
+    return _build(Run, document | {"records": found})
 
 
 def _read_record(saved: dict[str, Any]) -> Record:
     workload = _build(Workload, saved["workload"] | {"lengths": tuple(saved["workload"].get("lengths", ()))})
-    outcomes = {name: _build(Outcome, outcome) for name, outcome in saved["outcomes"].items()}
+    # The order of a JSON object's keys means nothing, and other programs change it.
+    outcomes = {name: _build(Outcome, saved["outcomes"][name]) for name in in_order(list(saved["outcomes"]))}
     if OURS not in outcomes:
-        raise ValueError(f"{workload} has no result for {OURS}")
-    times = [outcome.ms for outcome in outcomes.values() if outcome.ms]
-    if len(set(map(len, times))) > 1 or not all(0 < ms < float("inf") for run in times for ms in run):
-        raise ValueError(f"{workload} must have one positive time a run for each contender")
-    return _build(Record, saved | {"workload": workload, "outcomes": outcomes})
+        raise ValueError(f"there is no result for {OURS}")
+    if len({len(outcome.ms) for outcome in outcomes.values() if outcome.ms}) > 1:
+        raise ValueError("the contenders have different numbers of times")
+    return _build(Record, saved | {"suite": _suite_named(saved["suite"]), "workload": workload, "outcomes": outcomes})
+
+
+def _suite_named(typed: str) -> str:
+    """Two spellings of a name would split its suite, and with that the suite's summary."""
+    name = unicodedata.normalize("NFKC", typed).strip()
+    known = name.lower().rstrip(".")
+    return known if known in SUITES else name
 
 
 def _changed(instance: Any) -> dict[str, Any]:
@@ -142,12 +180,5 @@ def _changed(instance: Any) -> dict[str, Any]:
 
 
 def _build(kind: Any, saved: dict[str, Any]) -> Any:
-    """A dataclass from the keys that it knows, each of which must have its field's type."""
-    values = {}
-    for known in fields(kind):
-        if known.name in saved:
-            value = values[known.name] = saved[known.name]
-            wanted: Any = getattr(known.type, "__origin__", known.type)
-            if not isinstance(value, wanted) and not (isinstance(value, int) and float in get_args(wanted)):
-                raise TypeError(f"{known.name} is a {type(value).__name__}")
-    return kind(**values)
+    """A dataclass from the keys that it knows."""
+    return kind(**{known.name: saved[known.name] for known in fields(kind) if known.name in saved})

@@ -1,7 +1,7 @@
 """Turns a run into tables of text."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise._tools.bench import contenders, records
@@ -18,6 +18,10 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1
+
+    def escaped(self, escape: Callable[[str], str]) -> "Table":
+        header, *rows = (list(map(escape, row)) for row in (self.header, *self.rows))
+        return Table(escape(self.title), header, rows, self.text_columns)
 
 
 def tables(suite: str, run: Run, wide: bool) -> Iterator[Table]:
@@ -38,18 +42,10 @@ def tables(suite: str, run: Run, wide: bool) -> Iterator[Table]:
 def notes(suite: str, run: Run) -> Iterator[str]:
     """The suite's summary, its comparisons between workloads, and why a contender has no figure."""
     found = run.by_suite()[suite]
-    ratios = [(ratio, record) for record in found if (ratio := record.ratio) is not None]
-    if ratios:
-        worst, where = min(ratios, key=lambda pair: pair[0])
-        yield (
-            f"Against the fastest peer: geometric mean {statistics.geometric_mean(r for r, _ in ratios):.3f}× over "
-            f"{len(ratios)} of {len(found)} workloads, worst {worst:.3f}× ({where.workload}, {where.fastest_peer})."
-        )
-    yield from _variant_notes(found)
-    our_ms = {str(record.workload): record.outcomes[OURS].median_ms for record in found}
-    for record in found:
-        if (ms := our_ms[str(record.workload)]) and (other := our_ms.get(record.versus or "")):
-            yield f"{record.workload} takes {ms / other:.3f}× the time of {record.versus}."
+    if run.environment.get("device") != "CPU":
+        yield from _speed_notes(found)
+    elif any(outcome.ms for record in found for outcome in record.outcomes.values()):
+        yield "On a CPU no kernel runs and the times are noisy, so nothing is concluded from them."
     differences = [r.sdpa_difference for r in found if r.workload.dtype == "fp16" and r.sdpa_difference is not None]
     if differences:
         yield f"In fp16 the whole output is at most {max(differences):.1e} from SDPA's."
@@ -66,6 +62,22 @@ def notes(suite: str, run: Run) -> Iterator[str]:
 def number(value: float | None) -> str:
     """Three significant digits or more, and never an exponent from 1000 up."""
     return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _speed_notes(found: Sequence[Record]) -> Iterator[str]:
+    ratios = [(ratio, record) for record in found if (ratio := record.ratio) is not None]
+    if ratios:
+        worst, where = min(ratios, key=lambda pair: pair[0])
+        yield (
+            f"Against the fastest peer: geometric mean {statistics.geometric_mean(r for r, _ in ratios):.3f}× over "
+            f"{len(ratios)} of {len(found)} workloads, worst {worst:.3f}× ({where.workload}, {where.fastest_peer})."
+        )
+    yield from _variant_notes(found)
+    our_ms = {str(record.workload): record.outcomes[OURS].median_ms for record in found}
+    for record in found:
+        versus = " ".join((record.versus or "").split())
+        if (ms := record.outcomes[OURS].median_ms) and (other := our_ms.get(versus)):
+            yield f"{record.workload} takes {ms / other:.3f}× the time of {versus}."
 
 
 def _variant_notes(found: Sequence[Record]) -> Iterator[str]:
@@ -116,7 +128,6 @@ def _long_rows(record: Record, run: Run) -> Iterator[Row]:
             record.unit: _rate(record, name),
             "paper": number(record.paper_tflops) if is_ours else "",
             "of bandwidth": _share(record, name, run),
-            "ratio": _times(record.ratio) if is_ours else "",
             "time / ours": "" if is_ours else _times(record.relative_time(name)),
             "peak": _size(outcome.peak_bytes),
             "beyond results": _size(outcome.extra_bytes) if _shows_memory(record) else "",

@@ -4,21 +4,24 @@ import datetime
 import importlib
 import json
 import math
-import os
 import platform
+import reprlib
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import tilewise
+from tilewise._tools import files, forms
 from tilewise._tools.bench.errors import UserError
 
 Document = dict[str, Any]
 
 _SIGNIFICANT_DIGITS = 5
+_HEADER = {"kind": str, "version": forms.Number(1, 1e6, whole=True)}
+_ENVIRONMENT = {f"{key}?": str for key in ("device", "date", "tilewise", "commit", "python", "torch", "triton")}
 
 
 def document(kind: str, version: int, **contents: Any) -> Document:
@@ -41,43 +44,27 @@ def dumps(result: Mapping[str, Any]) -> str:
 
 
 def save(path: Path, result: Mapping[str, Any]) -> None:
-    """Replaces the file in one step, so that a run that is cut short leaves its last whole result."""
-    try:
-        if path.exists() and not path.is_file():
-            path.write_text(dumps(result))
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        partial.write_text(dumps(result))
-        partial.replace(path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    files.write(path, dumps(result).encode())
 
 
-def load(path: Path, kind: str, version: int, required: Sequence[str] = ()) -> Document:
-    """A result of this kind, in this version or an older one, that has the `required` keys."""
+def load(path: Path, kind: str, version: int, form: Mapping[str, Any]) -> Document:
+    """A result of this kind, in this version or an older one, whose keys beyond the header have this form."""
     try:
-        result = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"it is not JSON ({error})") from error
-    if not isinstance(result, dict) or "kind" not in result or not isinstance(result.get("version"), int):
-        raise damaged(path, "it has no kind and version")
-    if result["kind"] != kind:
-        raise UserError(f"{path} holds a {result['kind']!r} result, not a {kind!r} one")
-    if result["version"] > version:
-        raise UserError(f"{path} has format {result['version']}, and this tilewise reads up to {version}; upgrade it")
-    if not isinstance(result.get("environment"), dict):
-        raise damaged(path, "it has no environment")
-    for key in required:
-        if key not in result:
-            raise damaged(path, f"it has no {key}")
-    return result
+        saved = files.read_json(path)
+        # A newer format may have other limits, so it is recognised first.
+        header = {key: saved[key] for key in _HEADER if key in saved} if isinstance(saved, dict) else saved
+        found_kind, found_version = forms.conform(header, _HEADER).values()
+        if found_kind != kind:
+            raise UserError(f"{path} holds a {reprlib.repr(found_kind)} result, not a {kind!r} one")
+        if found_version > version:
+            raise UserError(f"{path} has format {found_version}, and this tilewise reads up to {version}; upgrade it")
+        return forms.conform(saved, {**_HEADER, "environment": _ENVIRONMENT, **form})
+    except ValueError as error:
+        raise damaged(path, str(error)) from error
 
 
 def damaged(path: Path, why: str) -> UserError:
-    return UserError(f"{path} is damaged or is not a tilewise result: {why}; measure it again")
+    return UserError(f"{path} is damaged or is not a tilewise result: {why}; mend that, or measure it again")
 
 
 def environment() -> dict[str, Any]:
@@ -107,7 +94,7 @@ def describe_environment(record: Mapping[str, Any]) -> str:
     """One line for a table's or a plot's caption."""
     labels = {"torch": "torch", "triton": "Triton", "cudnn": "cuDNN", "driver": "driver", "commit": "commit"}
     versions = [f"{label} {record[key]}" for key, label in labels.items() if key in record]
-    return ", ".join([str(record.get("device", "an unknown device")), *versions])
+    return ", ".join([record.get("device") or "an unknown device", *versions])
 
 
 def _triton_version() -> str | None:
@@ -134,8 +121,8 @@ def _first_line(*command: str) -> str | None:
 
 
 def _rounded(value: Any) -> Any:
-    """JSON has no infinity or NaN, so those become null."""
-    if isinstance(value, float):
+    """JSON has no infinity or NaN, so those become null. A whole number may be a count, and keeps its digits."""
+    if isinstance(value, float) and not value.is_integer():
         return float(f"{value:.{_SIGNIFICANT_DIGITS}g}") if math.isfinite(value) else None
     if isinstance(value, Mapping):
         return {key: _rounded(item) for key, item in value.items()}

@@ -1,5 +1,6 @@
 """One case of the benchmark, as plain data, and the work that it takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import torch
@@ -14,6 +15,8 @@ CALLS = ("dense", "packed", "cached")
 OPTIONS = ("mask", "bias", "dropout")
 DROPOUT_P = 0.1
 MAX_DECODE_QUERIES = 16
+# Of sequences or heads, and of a sequence's tokens.
+MAX_COUNT, MAX_LENGTH = 1 << 24, 1 << 31
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class Workload:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type is int and (not isinstance(value, int) or value < 1):
-                raise ValueError(f"{field.name} is {value}; it must be 1 or more")
+            most = MAX_LENGTH if field.name in ("queries", "keys") else MAX_COUNT
+            if field.type is int and not 1 <= value <= most:
+                raise ValueError(f"{field.name} is {value}; it must be from 1 to {most}")
         for name, choices in (("dtype", DTYPES), ("step", STEPS), ("call", CALLS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; use {', '.join(choices)}")
@@ -53,8 +57,8 @@ class Workload:
             raise ValueError(f"a head dim is {max(self.dim, self.v_dim)}; it must be at most {MAX_HEAD_DIM}")
         if self.heads % self.kv_heads:
             raise ValueError(f"kv_heads is {self.kv_heads}; it must divide the {self.heads} heads")
-        if self.window is not None and (self.window < 0 or not self.causal):
-            raise ValueError(f"window is {self.window}; it must be 0 or more, and needs causal attention")
+        if self.window is not None and (not 0 <= self.window <= MAX_LENGTH or not self.causal):
+            raise ValueError(f"window is {self.window}; it must be from 0 to {MAX_LENGTH}, and needs causal attention")
         if self.step != "forward" and (self.call == "cached" or self.dtype == "fp8"):
             raise ValueError(f"step is {self.step!r}, but cached and FP8 attention are forward only")
         if self.dtype == "fp8" and self.call != "dense":
@@ -99,14 +103,17 @@ class Workload:
     @property
     def flops(self) -> float:
         """Counts the scores that are seen, as an area: a causal square is half a square."""
-        scores = sum(self._area(keys if self.call == "packed" else self.queries, keys) for keys in self.key_counts)
+        scores = self._over_sequences(lambda keys: self._area(keys if self.call == "packed" else self.queries, keys))
         return 2 * scores * self.heads * (self.dim + self.v_dim) * STEPS[self.step]
 
     def cache_bytes(self, fp8: bool = False) -> int:
         """The keys and values that a decoding step must read."""
         seen = self.keys if self.window is None else self.window + self.queries
-        tokens = sum(min(keys, seen) for keys in self.key_counts)
+        tokens = int(self._over_sequences(lambda keys: min(keys, seen)))
         return tokens * self.kv_heads * (self.dim + self.v_dim) * (1 if fp8 else DTYPES[self.dtype].itemsize)
+
+    def _over_sequences(self, amount: Callable[[int], float]) -> float:
+        return sum(map(amount, self.lengths)) if self.lengths else self.batch * amount(self.keys)
 
     def _area(self, queries: int, keys: int) -> float:
         def under_diagonal(width: int) -> float:

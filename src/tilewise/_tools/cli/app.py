@@ -1,5 +1,7 @@
 """Gathers the commands, and turns what a user can get wrong into one line."""
 
+import io
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -11,13 +13,9 @@ from tilewise._tools.cli import bench, doctor, inspect, ladder, output, plot, pr
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-app.command()(bench.bench)
-app.command()(plot.plot)
-app.command()(ladder.ladder)
-app.command()(profile.profile)
-app.command()(inspect.inspect)
-app.command()(tune.tune)
-app.command()(doctor.doctor)
+for _command in (bench.bench, plot.plot, ladder.ladder, profile.profile, inspect.inspect, tune.tune, doctor.doctor):
+    # A summary that is given is wrapped, and one that typer takes from the docstring is cut off.
+    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -34,6 +32,9 @@ def _options(
 
 
 def run(arguments: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The tables hold signs that some locales lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(list(arguments) or ["--help"], prog_name="tilewise", standalone_mode=False)
     except UserError as error:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,8 @@ import typer
 
 from tilewise._tools.bench import results
 from tilewise._tools.bench.errors import UserError, one_line
-from tilewise._tools.cli import output
+from tilewise._tools.cli import flags, output
+from tilewise._tools.cli.saving import OutFile
 from tilewise._tools.profile import climb, fp8_errors, nsight, tables
 from tilewise._tools.profile.targets import Job
 from tilewise._tools.profile.workload import parse_workload
@@ -25,7 +26,9 @@ def ladder(
     shape: Annotated[list[str] | None, typer.Option(help="batch,heads,length,dim. May be repeated.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Leave out the causal mask.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also read the counters, with Nsight Compute.")] = False,
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds that Nsight Compute may take.")] = 180,
+    timeout: Annotated[
+        float, typer.Option(min=1, callback=flags.finite, help="Seconds that Nsight Compute may take.")
+    ] = 180,
     keep_ncu: Annotated[Path | None, typer.Option(help="Keep Nsight Compute's output in this folder.")] = None,
     out: Annotated[Path | None, typer.Option(help="Save the result in this file, as it is measured.")] = None,
     load: Annotated[Path | None, typer.Option(help="Show a saved result, and measure nothing.")] = None,
@@ -48,40 +51,32 @@ def ladder(
     if plots and importlib.util.find_spec("matplotlib") is None:
         raise UserError("--plots needs matplotlib; pip install 'tilewise[cli]'")
 
-    def save(result: results.Document) -> None:
-        if out:
-            results.save(out, result)
+    with OutFile(out) as out_file:
+        if load:
+            result = climb.load(load)
+            if read_ncu:
+                _add_kept_counters(result, read_ncu)
+            out_file.finish(result)
+        else:
+            device = _choose_device(needs_gpu="--profile" if profile else "--plots" if plots else None)
+            jobs = _plan(flags.words(rungs) or RUNGS, shape, full, device)
+            result = results.document(climb.KIND, climb.VERSION, rows=[], fp8=[], stopped="this run was cut short")
+            try:
+                _measure(result, jobs, device, out_file)
+                if profile:
+                    _profile(result, keep_ncu, timeout)
+            except (UserError, RuntimeError) as error:
+                # What was measured before ncu or the GPU failed is still saved and shown.
+                result["stopped"] = str(error) if isinstance(error, UserError) else one_line(error)
+                out_file.save_so_far(result)
+            else:
+                del result["stopped"]
+                out_file.finish(result)
 
-    if load:
-        result = results.load(load, climb.KIND, climb.VERSION, required=["rows", "fp8"])
-    else:
-        device = _choose_device(needs_gpu="--profile" if profile else "--plots" if plots else None)
-        jobs = _plan(rungs or RUNGS, shape, full, device)
-        result = results.document(climb.KIND, climb.VERSION, rows=[], fp8=[])
-        save(result)
-        try:
-            _measure(result, jobs, device, save)
-            if profile:
-                _profile(result, keep_ncu, timeout)
-        except (UserError, RuntimeError) as error:
-            # What was measured before ncu or the GPU failed is still saved and shown.
-            result["stopped"] = str(error) if isinstance(error, UserError) else one_line(error)
-        save(result)
-
-    try:
-        if read_ncu:
-            climb.add_counters(result["rows"], nsight.read(read_ncu))
-            result.pop("stopped", None)
-        failures = list(tables.failures(result))
-        _show(result, plots, markdown, json)
-    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        if not load:
-            raise
-        raise results.damaged(load, one_line(error)) from error
-    if load:
-        save(result)
+    _show(result, plots, markdown, json)
+    failures = list(tables.failures(result))
     for failure in failures:
-        output.error(str(failure))
+        output.error(failure)
     if failures:
         raise typer.Exit(1)
 
@@ -104,16 +99,14 @@ def _plan(names: Sequence[str], shapes: Sequence[str] | None, full: bool, device
     return climb.plan(names, [parse_workload(shape, causal=not full) for shape in shapes])
 
 
-def _measure(
-    result: results.Document, jobs: list[Job], device: torch.device, save: Callable[[results.Document], None]
-) -> None:
+def _measure(result: results.Document, jobs: list[Job], device: torch.device, out: OutFile) -> None:
     on_gpu = device.type == "cuda"
     output.note("compiling the rungs" if on_gpu else "no GPU: checking the portable rungs in Triton's interpreter")
     if on_gpu:
         climb.compile_together(jobs, device)
     for job in output.progress(jobs):
         result["rows"].append(climb.check(job, device))
-        save(result)
+        out.save_so_far(result)
     if not on_gpu:
         return
     working = [row for row in result["rows"] if climb.passed(row)]
@@ -121,13 +114,13 @@ def _measure(
     for workload, rows in tables.by_shape(working).items():
         output.note(f"timing {workload}")
         climb.add_times(rows, device)
-        save(result)
+        out.save_so_far(result)
     result["ceilings"] = climb.ceilings(device)
     if any(row["rung"] == "fp8" and "skipped" not in row for row in result["rows"]):
         result["fp8"] = [
             fp8_errors.spring(trap, path, device) for trap in fp8_errors.TRAPS for path in fp8_errors.PATHS
         ]
-    save(result)
+    out.save_so_far(result)
     torch.cuda.empty_cache()
 
 
@@ -142,13 +135,25 @@ def _profile(result: results.Document, keep_ncu: Path | None, timeout_s: float) 
         climb.add_counters(rows, nsight.read(folder))
 
 
+def _add_kept_counters(result: results.Document, folder: Path) -> None:
+    found = nsight.read(folder)
+    ours = {job: found[job] for job in map(climb.job_of, result["rows"]) if job in found}
+    failures = [f"{job}: {reason}" for job, reason in ours.items() if isinstance(reason, str)]
+    if len(failures) == len(ours):
+        why = failures[0] if failures else "it is of other rungs or shapes"
+        raise UserError(f"{folder} has no counters for this result ({why}); name the folder of the same run")
+    for failure in failures:
+        output.note(f"no new counters for {failure}")
+    climb.add_counters(result["rows"], ours)
+    result.pop("stopped", None)
+
+
 def _show(result: results.Document, plots: Path | None, markdown: bool, json: bool) -> None:
-    shown = tables.ladder_tables(result)
     if json:
         output.print_json(result)
     else:
-        print(f"{results.describe_environment(result['environment'])}\n")
-        for table in shown:
+        output.say(results.describe_environment(result["environment"]), markdown=markdown, end="\n\n")
+        for table in tables.ladder_tables(result):
             output.print_table(table, markdown=markdown)
     if plots:
         from tilewise._tools.profile.plots import draw

@@ -11,6 +11,7 @@ import rich.table
 import rich.text
 import typer
 
+from tilewise._tools import text
 from tilewise._tools.bench import results
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.report import Table
@@ -21,8 +22,13 @@ _Item = TypeVar("_Item")
 _UNLIMITED_WIDTH = 1000
 
 
+def say(line: str, *, markdown: bool = False, start: str = "", end: str = "\n") -> None:
+    """Prints a line of a result, which may hold names from a file or a flag."""
+    print(start + (text.for_markdown(line) if markdown else text.printable(line)), end=end)
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(text.printable(message), file=sys.stderr, flush=True)
 
 
 def error(message: str) -> None:
@@ -52,12 +58,16 @@ def print_json(result: Mapping[str, Any]) -> None:
     sys.stdout.write(results.dumps(result))
 
 
+def markdown_lines(content: Table) -> list[str]:
+    """The table without its title. Its cells are Markdown already."""
+    rule = ["---" if index < content.text_columns else "---:" for index in range(len(content.header))]
+    return ["| " + " | ".join(row) + " |" for row in (content.header, rule, *content.rows)]
+
+
 def print_table(content: Table, *, markdown: bool = False) -> None:
-    title, header, rows, text_columns = content
+    title, header, rows, text_columns = escaped = content.escaped(text.for_markdown if markdown else text.printable)
     if markdown:
-        rule = ["---" if index < text_columns else "---:" for index in range(len(header))]
-        lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, rule, *rows)]
-        print("\n".join([f"### {title}", "", *lines, ""]))
+        print("\n".join([f"### {title}", "", *markdown_lines(escaped), ""]))
         return
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, name in enumerate(header):

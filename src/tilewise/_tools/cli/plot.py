@@ -2,6 +2,9 @@
 
 import enum
 import importlib.util
+import itertools
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +13,7 @@ import typer
 from tilewise._tools.bench import records, results
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.records import Run
-from tilewise._tools.cli import output
+from tilewise._tools.cli import flags, output
 
 
 class ImageFormat(str, enum.Enum):
@@ -33,32 +36,40 @@ def plot(
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("plots need matplotlib; pip install 'tilewise[cli]'")
     runs = _merged([records.load(path) for path in files])
-    figures = {
-        f"{name}{f'-{number}' if number > 1 else ''}": (name, run)
+    suite = flags.words(suite)
+    timed = [
+        (name, run, number)
         for number, run in enumerate(runs, 1)
         for name, found in run.by_suite().items()
         if (not suite or name in suite) and any(o.ms for record in found for o in record.outcomes.values())
-    }
-    drawn = {name for name, _ in figures.values()}
-    if missing := [name for name in suite or () if name not in drawn]:
+    ]
+    drawn = {name for name, _, _ in timed}
+    if missing := [name for name in suite if name not in drawn]:
         raise UserError(f"these files hold no times for {missing[0]!r}; measure it with `tilewise bench {missing[0]}`")
-    if not figures:
+    if not timed:
         raise UserError("these files hold no times; measure without --check-only")
 
+    from tilewise._tools import figures
     from tilewise._tools.bench import plots
 
+    by_stem: dict[str, tuple[str, Run]] = {}
+    for name, run, number in timed:
+        by_stem[next(stem for stem in _stems(name, number) if stem not in by_stem)] = name, run
     paths = []
-    for stem in output.progress(list(figures)):
-        paths.append(out / f"{Path(stem).name}.{image_format.value}")
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            plots.draw(*figures[stem]).savefig(paths[-1])
-        except OSError as error:
-            raise UserError(f"cannot write {paths[-1]}: {error.strerror}") from error
+    for stem in output.progress(list(by_stem)):
+        paths.append(out / f"{stem}.{image_format.value}")
+        figures.save(plots.draw(*by_stem[stem]), paths[-1])
     if as_json:
         output.print_json({"plots": list(map(str, paths))})
     else:
-        print(*paths, sep="\n")
+        for path in paths:
+            output.say(str(path))
+
+
+def _stems(suite: str, first: int) -> Iterator[str]:
+    """Names for a suite's image that stay inside the folder, whatever a file calls the suite."""
+    stem = re.sub(r"[^\w-]+", "_", suite)[:50] or "_"
+    return (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(first))
 
 
 def _merged(runs: list[Run]) -> list[Run]:

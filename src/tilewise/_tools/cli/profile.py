@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tilewise._tools import text
 from tilewise._tools.bench import results
 from tilewise._tools.bench.errors import UserError
-from tilewise._tools.cli import output
+from tilewise._tools.cli import flags, output
 from tilewise._tools.profile import io_model, nsight, tables, verdict
 from tilewise._tools.profile.counters import Counters
 from tilewise._tools.profile.targets import Job, resolve
@@ -26,7 +27,9 @@ def profile(
     dtype: Annotated[str, typer.Option(help="fp16, bf16 or fp32.")] = "fp16",
     full: Annotated[bool, typer.Option("--full", help="Leave out the causal mask.")] = False,
     max_kernels: Annotated[int, typer.Option(min=1, help="Give up if the calls launch more kernels.")] = 50,
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds that Nsight Compute may take.")] = 180,
+    timeout: Annotated[
+        float, typer.Option(min=1, callback=flags.finite, help="Seconds that Nsight Compute may take.")
+    ] = 180,
     keep_ncu: Annotated[Path | None, typer.Option(help="Keep Nsight Compute's output in this folder.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the table as Markdown.")] = False,
     json: output.JsonFlag = False,
@@ -50,7 +53,7 @@ def profile(
     elif rows:
         output.print_table(tables.profile_table(workload, rows), markdown=markdown)
         for row in rows:
-            _print_words(row)
+            _print_words(row, markdown)
     if failures:
         output.fail("; ".join(f"{target}: {reason}" for target, reason in failures.items()))
 
@@ -76,11 +79,16 @@ def _row(job: Job, counters: Counters, l2_bytes: int) -> dict[str, Any]:
     }
 
 
-def _print_words(row: dict[str, Any]) -> None:
-    print(textwrap.fill(f"{row['target']}: {' '.join(row['verdict']['sentences'])}", _TEXT_WIDTH), end="\n\n")
+def _print_words(row: dict[str, Any], markdown: bool) -> None:
+    def paragraph(words: str, first: str = "", indent: str = "") -> None:
+        shown = text.for_markdown(words) if markdown else text.printable(words)
+        print(textwrap.fill(shown, _TEXT_WIDTH, initial_indent=first, subsequent_indent=indent))
+
+    paragraph(f"{row['target']}: {' '.join(row['verdict']['sentences'])}")
+    print()
     for item in row["advice"]:
         said = textwrap.shorten(item["text"], 2 * _TEXT_WIDTH, placeholder=" …")
-        print(textwrap.fill(f"- Nsight ({item['rule']}): {said}", _TEXT_WIDTH, subsequent_indent="  "))
+        paragraph(f"Nsight ({item['rule']}): {said}", "- ", "  ")
         if item["meaning"]:
-            print(textwrap.fill(f"  Here: {item['meaning']}", _TEXT_WIDTH, subsequent_indent="  "))
+            paragraph(f"Here: {item['meaning']}", "  ", "  ")
     print()

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tilewise._tools import files
 from tilewise._tools.bench import results
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.report import Table
@@ -41,6 +42,8 @@ def tune(
     trials = _first_trials(workloads, tuning.KERNELS if backward else ("forward",), device)
     path = tuning.tiles_path()
     saved = _saved_tiles(path)
+    if not dry_run:
+        files.check_writable(path)
     rows = []
     with precompile.workers(device, _MOST_TRIALS_AT_ONCE) as run_all:
         for name in output.progress(list(trials)):
@@ -67,7 +70,7 @@ def tune(
     ]
     header = ["kernel", "head dim up to", "tile before", "tile after", "ms before", "ms after"]
     output.print_table(Table(f"Tiles for {rows[0]['gpu']}, {rows[0]['precision']}", header, lines, text_columns=4))
-    print("No tile is clearly faster." if not changed else "Nothing is saved." if dry_run else f"Saved in {path}.")
+    output.say("No tile is clearly faster." if not changed else "Nothing is saved." if dry_run else f"Saved in {path}.")
 
 
 def _device() -> torch.device:

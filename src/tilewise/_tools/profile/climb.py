@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from tilewise import ladder
 from tilewise._reference import allowed_error, largest_error, reference_attention
-from tilewise._tools.bench import timing
+from tilewise._tools.bench import results, timing
 from tilewise._tools.bench.errors import one_line
+from tilewise._tools.forms import COUNT, ERROR, POSITIVE, Nullable, OneOf
 from tilewise._tools.profile import fp8_errors, io_model, precompile
+from tilewise._tools.profile.counters import FORM as COUNTERS_FORM
 from tilewise._tools.profile.counters import Counters
 from tilewise._tools.profile.targets import Job
+from tilewise._tools.profile.workload import FORM as WORKLOAD_FORM
 from tilewise._tools.profile.workload import DenseWorkload
 from tilewise.ladder._catalog import CATALOG
 from tilewise.ladder._checks import device_refusal, dim_refusal
@@ -30,6 +34,35 @@ NOT_PROFILED = ("online_softmax", "tiled")
 _ROWS_CHECKED = 96
 # e4m3 rounds by up to 6%, and q, k, v and the weights all pass through it. On normal input they leave about 5%.
 _FP8_RELATIVE_ERROR = 0.1
+
+_ROW = {
+    "rung": OneOf(CATALOG),
+    "workload": WORKLOAD_FORM,
+    "skipped?": str,
+    "error?": ERROR,
+    "failed?": str,
+    "predicted?": {"requested": Nullable(COUNT), "hbm": COUNT},
+    "ms?": POSITIVE,
+    "counters?": COUNTERS_FORM,
+    "profile_failed?": str,
+}
+_RESULT = {
+    "rows": [_ROW],
+    "fp8": [{"input": str, "path": str, "exact": POSITIVE, "failed?": str, "output?": ERROR, "error?": ERROR}],
+    "ceilings?": {"hbm_gbs": POSITIVE, "fp16_tflops": POSITIVE, "fp32_tflops": POSITIVE},
+    "stopped?": str,
+}
+
+
+def load(path: Path) -> results.Document:
+    result = results.load(path, KIND, VERSION, _RESULT)
+    seen = set()
+    for number, job in enumerate(map(job_of, result["rows"])):
+        if job in seen or job.workload.queries > job.workload.keys:
+            fault = f"repeats {job}" if job in seen else "has more queries than keys"
+            raise results.damaged(path, f".rows[{number}] {fault}")
+        seen.add(job)
+    return result
 
 
 def plan(names: Sequence[str], workloads: Sequence[DenseWorkload]) -> list[Job]:
@@ -117,16 +150,14 @@ def add_predictions(rows: Sequence[Row], l2_bytes: int) -> None:
 
 
 def add_counters(rows: Sequence[Row], found: dict[Job, Counters | str]) -> None:
+    """A row keeps the counters that it has unless there are new ones."""
     for row in rows:
         counters = found.get(job_of(row))
-        if counters is None:
-            continue
-        row.pop("counters", None)
-        row.pop("profile_failed", None)
-        if isinstance(counters, str):
-            row["profile_failed"] = counters
-        else:
+        if isinstance(counters, dict):
+            row.pop("profile_failed", None)
             row["counters"] = {name: value for name, value in counters.items() if name != "advice"}
+        elif counters is not None and "counters" not in row:
+            row["profile_failed"] = counters
 
 
 def ceilings(device: torch.device) -> dict[str, float]:

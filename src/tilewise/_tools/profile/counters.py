@@ -1,10 +1,11 @@
 """Which of Nsight Compute's metrics we read, and what they come to over the kernels of one call."""
 
-import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tilewise._tools.forms import COUNT, Named, Nullable, Number
+from tilewise._tools.profile import ncu_csv
 from tilewise._tools.profile.worker import RANGE_PREFIX
 
 Counters = dict[str, Any]
@@ -23,6 +24,11 @@ _TOTALS = {
     "shared_wavefronts": ("l1tex__data_pipe_lsu_wavefronts_mem_shared.sum", 1),
     "spill_read": ("l1tex__t_sectors_pipe_lsu_mem_local_op_ld.sum", _SECTOR_BYTES),
     "spill_written": ("l1tex__t_sectors_pipe_lsu_mem_local_op_st.sum", _SECTOR_BYTES),
+}
+# What GPUs from sm_120 on call these.
+_RENAMED_IN_SM120 = {
+    "dram__bytes_read.sum": "dram__bytes_op_read.sum",
+    "dram__bytes_write.sum": "dram__bytes_op_write.sum",
 }
 # Per cent of the whole chip's peak, averaged over a call's kernels by their time.
 _UNITS = {
@@ -58,35 +64,59 @@ SECTIONS = ("LaunchStats", "Occupancy", "WarpStateStats")
 # Nsight's rules need these too, at the price of about three times the passes.
 ADVICE_SECTIONS = ("SpeedOfLight", "ComputeWorkloadAnalysis", "SchedulerStats")
 
+# One that Nsight Compute derives from several passes can fall below zero.
+_FIGURE = Nullable(Number(-1e30, 1e30))
+# What `summarise` gives, as a result stores it.
+FORM = {
+    "kernels": COUNT,
+    "longest": str,
+    **dict.fromkeys(_TOTALS, _FIGURE),
+    "busy": dict.fromkeys(_UNITS, _FIGURE),
+    **dict.fromkeys(_LAUNCH, _FIGURE),
+    "occupancy_limit": [str],
+    "stalls": Named(_FIGURE.form),
+}
+
 
 class Kernel(NamedTuple):
-    id: str
+    """`job` is None for one that ran outside every job."""
+
+    id: int
     name: str
-    job: int
+    job: int | None
     metrics: dict[str, float]
+
+
+def metrics_for(capability: tuple[int, int]) -> list[str]:
+    return [_RENAMED_IN_SM120.get(metric, metric) if capability >= (12, 0) else metric for metric in METRICS]
 
 
 def parse_kernels(raw_page: str) -> list[Kernel]:
     """From `ncu --csv --page raw --print-units base`, which has a row of units and then a row for each kernel."""
-    kernels = []
-    for row in _rows(raw_page):
-        if found := re.search(rf"{RANGE_PREFIX}(\d+)", " ".join(row.values())):
-            numbers = {name: value for name, cell in row.items() if (value := _number(cell)) is not None}
-            kernels.append(Kernel(row["ID"], row["Kernel Name"], int(found[1]), numbers))
-    return kernels
+    wanted = {metric: metric for metric in (*METRICS, *_LAUNCH.values(), *_OCCUPANCY_LIMITS.values())}
+    wanted |= {new: old for old, new in _RENAMED_IN_SM120.items()}
+    kernels: dict[int, Kernel] = {}
+    for row in ncu_csv.rows(raw_page, needed=(_DURATION,)):
+        if row.id in kernels:
+            raise ValueError(f"line {row.line} repeats the ID {row.id}")
+        columns = wanted | {column: column for column in row.cells if _STALL.fullmatch(column)}
+        numbers = {metric: value for column, metric in columns.items() if (value := row.number(column)) is not None}
+        job = re.search(rf"{RANGE_PREFIX}(\d+)", " ".join(row.cells.values()))
+        kernels[row.id] = Kernel(row.id, row.cells["kernel name"], int(job[1]) if job else None, numbers)
+    return list(kernels.values())
 
 
-def parse_advice(details_page: str) -> dict[str, list[dict[str, str]]]:
-    """From `ncu --csv --page details`: what Nsight's rules say, by kernel ID."""
-    advice: dict[str, list[dict[str, str]]] = {}
-    for row in _rows(details_page):
-        rule = row.get("Rule Name")
+def parse_advice(details_page: str) -> dict[int, list[dict[str, str]]]:
+    """From `ncu --csv --page details`: what Nsight's rules say of each kernel, by its ID."""
+    advice: dict[int, list[dict[str, str]]] = {}
+    for row in ncu_csv.rows(details_page, ragged=True):
+        said, rule = advice.setdefault(row.id, []), row.cells.get("rule name")
         # Apart from the overall bottleneck, its notes of type INF only point to other pages.
-        if rule and (row["Rule Type"] != "INF" or rule == "SOLBottleneck"):
-            text = " ".join(row["Rule Description"].split())
+        if rule and (row.cells.get("rule type") != "INF" or rule == "SOLBottleneck"):
+            text = " ".join(row.cells.get("rule description", "").split())
             # This one is about Nsight's own settings, not the kernel.
             if not text.startswith("The optional metric"):
-                advice.setdefault(row["ID"], []).append({"rule": rule, "text": text})
+                said.append({"rule": rule, "text": text})
     return advice
 
 
@@ -117,22 +147,13 @@ def conflict_share(counters: Counters) -> float | None:
     return 100 * conflicts / wavefronts if wavefronts else 0.0
 
 
+def longest_first(stalls: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(stalls.items(), key=lambda stall: (-stall[1], stall[0]))
+
+
 def added(counters: Counters, *names: str) -> float | None:
     values = [counters[name] for name in names]
     return None if None in values else sum(values)
-
-
-def _rows(page: str) -> Iterator[dict[str, str]]:
-    """Passes over the profiler's own messages and the row of units."""
-    lines = [line for line in page.splitlines(keepends=True) if not line.startswith("==")]
-    table = csv.reader(lines)
-    header = next((row for row in table if row[:1] == ["ID"]), [])
-    return (dict(zip(header, row, strict=False)) for row in table if row and row[0].isdecimal())
-
-
-def _number(cell: str) -> float | None:
-    digits = cell.replace(",", "")
-    return float(digits) if re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", digits) else None
 
 
 def _total(kernels: Sequence[Kernel], metric: str, worth: float) -> float | None:
@@ -150,6 +171,6 @@ def _mean_by_time(kernels: Sequence[Kernel], metric: str) -> float | None:
 
 def _top_stalls(metrics: Mapping[str, float]) -> dict[str, float]:
     """Per cent of a warp's life, by reason. "selected" is the cycle in which it runs, so it is no stall."""
-    cycles = {found[1]: value for name, value in metrics.items() if (found := _STALL.fullmatch(name))}
-    reasons = sorted((reason for reason in cycles if reason != "selected"), key=lambda reason: -cycles[reason])
-    return {reason: 100 * cycles[reason] / sum(cycles.values()) for reason in reasons[:_STALLS_KEPT] if cycles[reason]}
+    cycles = {found[1]: max(value, 0) for name, value in metrics.items() if (found := _STALL.fullmatch(name))}
+    stalls = [(reason, count) for reason, count in longest_first(cycles) if reason != "selected" and count]
+    return {reason: 100 * count / sum(cycles.values()) for reason, count in stalls[:_STALLS_KEPT]}

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tilewise import ladder
+from tilewise._tools import figures
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.results import describe_environment
 from tilewise._tools.profile.climb import Row, job_of
@@ -23,29 +24,25 @@ def draw(result: Mapping[str, Any], folder: Path) -> list[Path]:
     """Writes the climb, and the roofline if the result has counters."""
     timed = [row for row in result["rows"] if "ms" in row]
     climbing = [row for row in timed if CATALOG[row["rung"]].branch != "decode"]
-    counted = [row for row in timed if "counters" in row and _hbm_bytes(row)]
-    figures = {}
+    counted = [row for row in timed if "counters" in row and _hbm_bytes(row) >= 1]
+    drawn = {}
     if climbing:
-        figures["ladder-climb.png"] = _climb(climbing)
+        drawn["ladder-climb.png"] = _climb(climbing)
     if counted and "ceilings" in result:
-        figures["ladder-roofline.png"] = _roofline(counted, result["ceilings"])
-    if not figures:
+        drawn["ladder-roofline.png"] = _roofline(counted, result["ceilings"])
+    if not drawn:
         raise UserError("the result has no times to plot; measure it on a GPU")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, figure in figures.items():
-            figure.suptitle(describe_environment(result["environment"]), fontsize=9, color="dimgray")
-            figure.savefig(folder / name, dpi=110)
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
-    return [folder / name for name in figures]
+    for name, figure in drawn.items():
+        figure.suptitle(figures.literal(describe_environment(result["environment"])), fontsize=9, color="dimgray")
+        figures.save(figure, folder / name, dpi=110)
+    return [folder / name for name in drawn]
 
 
 def _panels(rows: Sequence[Row], height: float) -> tuple[Figure, list[tuple[Axes, list[Row]]]]:
     groups = by_shape(rows)
     figure = Figure(figsize=(1.5 + 5.5 * len(groups), height), layout="constrained")
     panels = []
-    for axes, (workload, group) in zip(figure.subplots(1, len(groups), squeeze=False)[0], groups.items(), strict=True):
+    for axes, (workload, group) in zip(figures.panels(figure, 1, len(groups))[0], groups.items(), strict=True):
         axes.set_title(str(workload), fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         panels.append((axes, group))

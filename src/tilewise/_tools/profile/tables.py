@@ -6,7 +6,7 @@ from typing import Any
 from tilewise._tools.bench.report import Table
 from tilewise._tools.profile import verdict
 from tilewise._tools.profile.climb import NOT_PROFILED, Row, job_of
-from tilewise._tools.profile.counters import Counters, added, conflict_share
+from tilewise._tools.profile.counters import Counters, added, conflict_share, longest_first
 from tilewise._tools.profile.workload import DenseWorkload
 from tilewise.ladder._catalog import CATALOG
 
@@ -118,7 +118,7 @@ def _traffic(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
 def _fp8(rows: Sequence[Row]) -> Table:
     lines = [
         [row["input"], row["path"], f"{row['exact']:g}"]
-        + (["FAILED"] * 2 if "failed" in row else [_figure(row["output"], ".4g"), _figure(row["error"], ".2g")])
+        + (["FAILED"] * 2 if "failed" in row else [_figure(row.get("output"), ".4g"), _figure(row.get("error"), ".2g")])
         for row in rows
     ]
     return Table("FP8 on hard inputs", ["input", "path", "exact", "worst output", "error"], lines, 2)
@@ -140,7 +140,7 @@ def profile_table(workload: DenseWorkload, rows: Sequence[Row]) -> Table:
 
 
 def describe_counters(counters: Counters) -> dict[str, str]:
-    stalls = [f"{reason} {share:.0f}%" for reason, share in counters["stalls"].items()] + [_MISSING] * 3
+    stalls = [f"{reason} {share:.0f}%" for reason, share in longest_first(counters["stalls"])] + [_MISSING] * 3
     instructions = counters["instructions"]
     return {
         "kernels": str(counters["kernels"]),

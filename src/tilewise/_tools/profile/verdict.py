@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilewise._tools.profile.counters import Counters, added, conflict_share
+from tilewise._tools.profile.counters import Counters, added, conflict_share, longest_first
 
 # Per cent. Pipes that take turns seldom pass 80, so a unit this busy is the one to relieve first.
 BUSY = 60
@@ -74,7 +74,7 @@ def judge(counters: Counters) -> Verdict:
     if conflicts >= MANY_CONFLICTS and unit == "shared":
         sentences.append(f"Bank conflicts take {conflicts:.0f}% of shared memory's cycles. Swizzle or pad the tiles.")
     if counters["stalls"]:
-        reason, share = max(counters["stalls"].items(), key=lambda stall: stall[1])
+        reason, share = longest_first(counters["stalls"])[0]
         sentences.append(f"Warps spend {share:.0f}% of their time waiting for {STALLS.get(reason, reason)}.")
     spilled = added(counters, "spill_read", "spill_written")
     if spilled and spilled > HEAVY_SPILLS * (counters["l2_bytes"] or 0):

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
+from tilewise._tools import files, forms
 from tilewise._tools.bench.errors import one_line
 from tilewise._tools.profile.targets import Job
-from tilewise._tools.profile.workload import DenseWorkload
+from tilewise._tools.profile.workload import FORM, DenseWorkload
 
 RANGE_PREFIX = "tilewise_job_"
 JOBS_FILE = "jobs.json"
@@ -20,9 +21,11 @@ def write_jobs(folder: Path, jobs: list[Job]) -> None:
 
 
 def read_jobs(folder: Path) -> list[Job]:
-    return [
-        Job(target, DenseWorkload(*sizes)) for target, sizes in json.loads((folder / JOBS_FILE).read_text())["jobs"]
-    ]
+    """Raises ValueError or TypeError if the file is damaged."""
+    saved = forms.conform(files.read_json(folder / JOBS_FILE), {"version": forms.Number(1, 1), "jobs": object})
+    named = [{"target": target, "workload": DenseWorkload(*sizes)._asdict()} for target, sizes in saved["jobs"]]
+    jobs = forms.conform(named, [{"target": str, "workload": FORM}])
+    return [Job(job["target"], DenseWorkload(**job["workload"])) for job in jobs]
 
 
 def _run_watched(job: Job, number: int, device: str) -> None:

@@ -70,7 +70,7 @@ def label(name: str) -> str:
 
 def in_order(names: Sequence[str]) -> list[str]:
     """Without repeats, and in the same order in every table and plot."""
-    return [name for name in CONTENDERS if name in names] + [n for n in dict.fromkeys(names) if n not in CONTENDERS]
+    return [name for name in CONTENDERS if name in names] + sorted(set(names) - set(CONTENDERS))
 
 
 class Selection:
