@@ -15,11 +15,11 @@ RUNGS = [name for name, entry in CATALOG.items() if entry.needs != "pytorch" and
 PROGRAM = """
 import json, sys
 from tilewise._tools.inspect import analysis, calls, offline, sass
-from tilewise._tools.profile.workload import Workload
+from tilewise._tools.profile.workload import DenseWorkload
 
 found = {}
 for name in sys.argv[1:]:
-    call = calls.call_for(name, Workload(1, 2, 256, 256, 16), 90, backward=False, options={})
+    call = calls.call_for(name, DenseWorkload(1, 2, 256, 256, 16), 90, backward=False, options={})
     kernel = max(offline.kernels_behind(call, 90), key=lambda kernel: kernel.metadata.shared)
     loops = sass.hot_loops(sass.parse(analysis.listing(kernel, "sass")))
     found[name] = {"shared": kernel.metadata.shared, "hash": kernel.hash, "loops": [loop.mix for loop in loops]}

@@ -64,7 +64,7 @@ class Geometry:
     def fits(self) -> bool:
         return max(self.shape) < 1 << 31 and 0 <= min(self.strides) <= max(self.strides) < 1 << 38
 
-    def of(self, tensor: Tensor) -> "Descriptor":
+    def of(self, tensor: Tensor | None) -> "Descriptor":
         return Descriptor(self, tensor)
 
 
@@ -74,7 +74,7 @@ class Descriptor:
     __slots__ = ("base", "geometry", "shape", "strides")
     padding, round_f32_to_tf32 = "zero", False
 
-    def __init__(self, geometry: Geometry, tensor: Tensor) -> None:
+    def __init__(self, geometry: Geometry, tensor: Tensor | None) -> None:
         self.geometry, self.base, self.shape, self.strides = geometry, tensor, geometry.shape, geometry.strides
 
     @property

@@ -50,9 +50,14 @@ def unreleased_ring(slots: gl.base_value, COUNT: gl.constexpr, WRITERS: gl.const
 
 @gluon.jit
 def tile_ring(
-    descriptor: gl.base_value, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr
+    descriptor: gl.base_value,
+    COUNT: gl.constexpr,
+    HEIGHT: gl.constexpr,
+    WIDTH: gl.constexpr,
+    READERS: gl.constexpr,
+    WRITERS: gl.constexpr = 1,
 ) -> Ring:
-    return new_ring(tile_buffers(descriptor, COUNT, HEIGHT, WIDTH), COUNT, 1, READERS)
+    return new_ring(tile_buffers(descriptor, COUNT, HEIGHT, WIDTH), COUNT, WRITERS, READERS)
 
 
 @gluon.jit

@@ -15,8 +15,8 @@ from tilewise._kernels.shared.dropout_draws import draw
 from tilewise._kernels.shared.extents import Span
 from tilewise._kernels.shared.integers import clamp
 from tilewise._kernels.shared.masks import WORDS_PER_ROW, passes_masks
-from tilewise._kernels.shared.rule import Rule, bias_in_base_2, in_base_2, scaled_by
-from tilewise._kernels.shared.statistics import INFINITY, LOG2_E
+from tilewise._kernels.shared.rule import Rule, from_base_e, in_base_2, plus_bias, scaled_by
+from tilewise._kernels.shared.statistics import INFINITY
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import across, address
 from tilewise._kernels.shared.walks import Block
@@ -39,11 +39,15 @@ class Rows(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """What a block's scores need from global memory. `bits` is empty, or holds its mask, a word a row for each lane."""
+    """What a block's scores need from memory.
+
+    `bits` is empty, or holds its mask, a word a row for each lane. `bias` is empty, or holds its staged tile.
+    """
 
     block: Block
     factor: Any
     bits: Any
+    bias: Any
 
 
 class Scores(NamedTuple):
@@ -60,7 +64,7 @@ def factor_of_queries(rule: Rule, sequence: gl.tensor, head: gl.tensor, first: g
 
 
 @gluon.jit
-def fetch(rule: Rule, rows: Rows, block: Block, like: gl.tensor, config: gl.constexpr) -> Fetched:
+def fetch(rule: Rule, rows: Rows, block: Block, bias: gl.tuple, like: gl.tensor, config: gl.constexpr) -> Fetched:
     """Called while the products are being made, which hides the wait. `like` has their shape and layout."""
     bits: gl.tuple = ()
     if rule.masks.bits is not None:
@@ -70,25 +74,55 @@ def fetch(rule: Rule, rows: Rows, block: Block, like: gl.tensor, config: gl.cons
         words += row_numbers(like)[:, None] * WORDS_PER_ROW + column_numbers(like)[None, :]
         bits = (gl.load(words, block.masked, -1),)
     factor = scaled_by(rows.factor, rule.k_scale, rows.sequence, rows.kv_head, block.number * config.block_columns)
-    return Fetched(block, factor, bits)
+    return Fetched(block, factor, bits, bias)
 
 
 @gluon.jit
 def score_block(
     products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
 ) -> Scores:
-    """The scores, with a factor of 1, and -inf where hidden. `masked` may be known when compiling."""
-    scores = _with_options(products, fetched, rule, rows, masked, config)
-    values = scores.tile * scores.factor
-    if masked:
-        values = _hide_unseen(values, fetched, rule, rows, config)
-    return Scores(values, 1.0, scores.slope)
+    """Applies every option that changes a score. The caller fuses the factor with what follows, or calls `finished`.
+
+    Only a `masked` block may pass the sequence's end. That may be known when compiling.
+    """
+    tile, factor, slope = products, fetched.factor, 1.0
+    first_column = fetched.block.number * config.block_columns
+    if rule.cap is not None:
+        tile, factor = ptx.tanh(tile * factor), rule.cap
+        slope = gl.fma(-tile, tile, 1.0)
+    if given(config.score_function):
+        # Apart, so that a whole block's loads lie at constant offsets.
+        if masked:
+            tile, slope = _by_function(tile * factor, rule, rows, first_column, config, MASKED=True)
+        else:
+            tile, slope = _by_function(tile * factor, rule, rows, first_column, config, MASKED=False)
+        factor = 1.0
+    if rule.slopes is not None:
+        fixed, shift = split_columns(products, first_column)
+        diagonal = -rows.span.diagonal if config.by_keys else rows.span.diagonal
+        distance = ((rows.first + row_numbers(products) + diagonal)[:, None] - shift).to(gl.float32)
+        penalty = gl.abs(distance - fixed.to(gl.float32)) * in_base_2(rule.slopes, rows.sequence, rows.head)
+        tile, factor = tile * factor - penalty, 1.0
+    if len(fetched.bias) > 0:
+        tile, factor = plus_bias(tile, factor, fetched.bias[0].load(products.type.layout)), 1.0
+    elif given(rule.bias):
+        if masked:
+            tile = plus_bias(tile, factor, _load_bias(products, rule, rows, first_column, config, MASKED=True))
+        else:
+            tile = plus_bias(tile, factor, _load_bias(products, rule, rows, first_column, config, MASKED=False))
+        factor = 1.0
+    return Scores(tile, factor, slope)
 
 
 @gluon.jit
-def score_whole_block(products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> Scores:
-    """For a block that needs no mask. It leaves the factor for the caller to fuse with what follows."""
-    return _with_options(products, fetched, rule, rows, False, config)
+def finished(
+    scores: Scores, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
+) -> gl.tensor:
+    """The scores in base 2, and -inf where hidden."""
+    tile = scores.tile * scores.factor
+    if masked:
+        tile = _hide_unseen(tile, fetched, rule, rows, config)
+    return tile
 
 
 @gluon.jit
@@ -102,41 +136,32 @@ def times_slope(weights: gl.tensor, slope: gl.tensor, config: gl.constexpr) -> g
 
 
 @gluon.jit
-def _with_options(
-    products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
-) -> Scores:
-    values, factor, slope = products, fetched.factor, 1.0
-    first_column = fetched.block.number * config.block_columns
-    if rule.cap is not None:
-        values, factor = ptx.tanh(values * factor), rule.cap
-        slope = gl.fma(-values, values, 1.0)
-    if given(config.score_function):
-        queries, keys = _positions(products, rows, first_column, masked, config)
-        changed, slope = config.score_function(values * factor, rows.sequence, rows.head, queries, keys, rule.reads)
-        values, factor = gl.broadcast(changed, products)[0], LOG2_E
-    if rule.slopes is not None:
-        fixed, shift = split_columns(products, first_column)
-        own_columns = (
-            rows.first + row_numbers(products) + (-rows.span.diagonal if config.by_keys else rows.span.diagonal)
-        )
-        distance = (own_columns[:, None] - shift).to(gl.float32) - fixed.to(gl.float32)
-        values, factor = values * factor - gl.abs(distance) * in_base_2(rule.slopes, rows.sequence, rows.head), 1.0
-    if given(rule.bias):
-        queries, keys = _positions(products, rows, first_column, masked, config)
-        starts = address(rule.bias, rows.sequence, rows.head, queries if config.bias_by_row else 0)
-        values, factor = gl.fma(values, factor, bias_in_base_2(gl.load(starts + across(rule.bias, keys)))), 1.0
-    return Scores(values, factor, slope)
+def _by_function(
+    scaled: gl.tensor, rule: Rule, rows: Rows, first_column: gl.tensor, config: gl.constexpr, MASKED: gl.constexpr
+) -> tuple:
+    queries, keys = _positions(scaled, rows, first_column, config, MASKED)
+    changed, slope = config.score_function(scaled, rows.sequence, rows.head, queries, keys, rule.reads)
+    return from_base_e(changed), slope
+
+
+@gluon.jit
+def _load_bias(
+    like: gl.tensor, rule: Rule, rows: Rows, first_column: gl.tensor, config: gl.constexpr, MASKED: gl.constexpr
+) -> gl.tensor:
+    queries, keys = _positions(like, rows, first_column, config, MASKED)
+    starts = address(rule.bias, rows.sequence, rows.head, queries if config.bias_by_row else 0)
+    return gl.load(starts + across(rule.bias, keys))
 
 
 @gluon.jit
 def _positions(
-    like: gl.tensor, rows: Rows, first_column: gl.tensor, masked: gl.base_value, config: gl.constexpr
+    like: gl.tensor, rows: Rows, first_column: gl.tensor, config: gl.constexpr, MASKED: gl.constexpr
 ) -> tuple:
     """Of the queries and the keys. Past a sequence's ends they repeat, so that no tensor is read out of bounds."""
     row_count = rows.span.k_length if config.by_keys else rows.span.q_length
     by_row = clamp(rows.first + row_numbers(like), 0, row_count - 1)[:, None]
     by_column = first_column + column_numbers(like)[None, :]
-    if masked:
+    if MASKED:
         by_column = gl.minimum(by_column, rows.band.columns - 1)
     return (by_column, by_row) if config.by_keys else (by_row, by_column)
 
@@ -150,7 +175,7 @@ def _hide_unseen(scores: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, co
         scores = _hide_outside_band(scores, rows, first_column, config)
         # The whole blocks of a list have passed the masks.
         if config.has_masks and (rule.masks.lists is None or fetched.block.masked):
-            queries, keys = _positions(scores, rows, first_column, True, config)
+            queries, keys = _positions(scores, rows, first_column, config, MASKED=True)
             seen = passes_masks(rule.masks, rows.sequence, rows.head, queries, keys, first_column, config)
             scores = gl.where(seen, scores, -INFINITY)
     return scores

@@ -11,7 +11,7 @@ import triton.language as tl
 from tilewise._kernels.shared.band import band_of_keys, in_band
 from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.masks import passes_masks
-from tilewise._kernels.shared.rule import Rule, bias_in_base_2, in_base_2
+from tilewise._kernels.shared.rule import Rule, from_base_e, in_base_2, plus_bias
 from tilewise._kernels.shared.statistics import INFINITY, LOG2_E
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, across, address
@@ -73,11 +73,11 @@ def score_block(
         scores, slope = squashed * rule.cap, tl.fma(-squashed, squashed, 1.0)
     if given(config.score_function):
         scores, slope = config.score_function(scaled, sequence, head, real_rows, real_keys, rule.reads)
-        scores = tl.where(queries.rows < span.q_length, bias_in_base_2(scores), -INFINITY)
+        scores = tl.where(queries.rows < span.q_length, from_base_e(scores), -INFINITY)
     if rule.slopes is not None:
         scores -= tl.abs(queries.rows + span.diagonal - keys).to(tl.float32) * in_base_2(rule.slopes, sequence, head)
     if given(rule.bias):
-        scores += bias_in_base_2(_load_pairs(rule.bias, queries, keys, config.bias_by_row, MASKED))
+        scores = plus_bias(scores, 1.0, _load_pairs(rule.bias, queries, keys, config.bias_by_row, MASKED))
     if given(rule.masks.dense):
         scores = tl.where(_load_pairs(rule.masks.dense, queries, keys, config.mask_by_row, MASKED), scores, -INFINITY)
     if MASKED:

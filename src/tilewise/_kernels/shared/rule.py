@@ -10,12 +10,14 @@ import triton.language as tl
 from tilewise import _problem
 from tilewise._kernels.shared.dropout_mask import drop_threshold, keep_scale
 from tilewise._kernels.shared.masks import NO_MASKS, Masks, MaskTraits
-from tilewise._kernels.shared.statistics import INFINITY, LOG2_E, LOWEST
+from tilewise._kernels.shared.statistics import LOG2_E
 from tilewise._kernels.shared.views import View, address, optional_view, plain_strides_of, strides_of, varies_by_row
 from tilewise._mods.emit import KernelFunctions, kernel_functions
 from tilewise._problem import Problem, Tensors, scale_grid
 
 SCALE_BLOCK = tl.constexpr(_problem.SCALE_BLOCK)
+# Under half a rounding step of the lowest float32.
+_LOWEST_CONVERTED = tl.constexpr(-1e31)
 
 
 class Dropout(NamedTuple):
@@ -116,10 +118,19 @@ def in_base_2(by_head: View, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def bias_in_base_2(bias: tl.tensor) -> tl.tensor:
-    """The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2."""
-    wide = bias.to(tl.float32)
-    return tl.where((wide < LOWEST / 2) & (wide > -INFINITY), LOWEST, wide * LOG2_E)
+def plus_bias(products: tl.tensor, factor: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """Scores in base 2 with a bias in base e, rounded alike in every kernel.
+
+    The lowest finite bias, a common stand-in for a mask, must not overflow to -inf, so it is only partly converted.
+    """
+    bias = bias.to(tl.float32)
+    return tl.fma(tl.maximum(bias, _LOWEST_CONVERTED), LOG2_E - 1.0, tl.fma(products, factor, bias))
+
+
+@triton.jit
+def from_base_e(scores: tl.tensor) -> tl.tensor:
+    """Likewise for scores that a user's function made."""
+    return tl.fma(tl.maximum(scores, _LOWEST_CONVERTED), LOG2_E - 1.0, scores)
 
 
 @triton.jit

@@ -58,20 +58,27 @@ def launcher_of(compiled: Any) -> Callable[..., None]:
     descriptors = getattr(compiled.metadata, "tensordesc_meta", None) or []
     launch = inspect.getclosurevars(run.launch).nonlocals["launcher"] if descriptors else run.launch
     fixed = (function, run.launch_cooperative_grid, run.launch_pdl, None, None, metadata, None, None, None)
+    kinds = compiled.src.signature.values()
+    places = [index for index, kind in enumerate(kinds) if isinstance(kind, str) and kind.startswith("tensordesc")]
+    metas = dict(zip(places, descriptors, strict=True))
+    leading = [(index, metas.get(index)) for index in range(max(places, default=-1) + 1)]
     encoded: dict[Any, list[Any]] = {}
 
     def launch_directly(programs: int, stream: int, *arguments: Any) -> None:
-        """Descriptors come first among a kernel's arguments."""
+        """Descriptors come first among a kernel's arguments. One that is absent is None."""
         expanded: list[Any] = []
-        for index, meta in enumerate(descriptors):
+        for index, meta in leading:
             descriptor = arguments[index]
+            if descriptor is None:
+                expanded.append(None)
+                continue
             key = (descriptor.geometry, descriptor.base.data_ptr())
             if (found := encoded.get(key)) is None:
                 if len(encoded) >= _MAX_ENCODED:
                     encoded.clear()
                 found = encoded[key] = nvidia_driver.make_tensordesc_arg(descriptor, meta)
             expanded += found
-        launch(programs, 1, 1, stream, *fixed, *expanded, *arguments[len(descriptors) :])
+        launch(programs, 1, 1, stream, *fixed, *expanded, *arguments[len(leading) :])
 
     return launch_directly
 

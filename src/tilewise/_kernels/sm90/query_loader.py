@@ -10,6 +10,7 @@ from tilewise._kernels.gluon.descriptors import Port, query_origin
 from tilewise._kernels.gluon.key_source import KeyPlace, KeyRings, KeySource, both_moved, fill_keys, fill_values
 from tilewise._kernels.gluon.mailbox import Work
 from tilewise._kernels.gluon.rings import Ring, alongside, await_empty, fill, moved, slot_of
+from tilewise._kernels.gluon.staged_bias import fill_bias
 from tilewise._kernels.gluon.tickets import next_ticket
 from tilewise._kernels.shared.schedule import Tile, ticket_count, tile_of
 from tilewise._kernels.shared.versions import given
@@ -31,6 +32,7 @@ class Feeds(NamedTuple):
     d_out: Any
     source: KeySource
     rings: KeyRings
+    bias: Any
     verdicts: Any
 
 
@@ -86,12 +88,13 @@ def _load_tile(
 ) -> None:
     """In the order of use. With `overlap`, values follow a block behind, and the caller loads their last block."""
     cursor = cursor_at(walk, walk.stop - 1)
-    earlier = cursor.upcoming
+    first_row, earlier = first_row_of(work, tile, config), cursor.upcoming
     for step in range(block_count(walk)):
         cursor, block = step_down(cursor)
         fill_keys(rings.k, feeds.source, place, block.number, config)
+        fill_bias(feeds.bias, rings.k, tile.sequence, tile.head, first_row, block.number * config.keys)
         if step == 0:
-            _fill_queries(work, feeds, tile, queries, config)
+            _fill_queries(feeds, tile, first_row, queries, config)
         if not config.overlap:
             fill_values(rings.v, feeds.source, place, block.number, config)
         elif step > 0:
@@ -100,12 +103,9 @@ def _load_tile(
 
 
 @gluon.jit
-def _fill_queries(work: Work, feeds: Feeds, tile: Tile, queries: Ring, config: gl.constexpr) -> None:
+def _fill_queries(feeds: Feeds, tile: Tile, first_row: gl.tensor, queries: Ring, config: gl.constexpr) -> None:
     for group in gl.static_range(config.groups):
-        ring, first = moved(queries, group), gl.maximum(first_row_of(work, tile, config) + group * ROWS, 0)
-        if work.lists is not None:
-            # A warpgroup past the end reads the last row, since a box that lies wholly outside a tensor may fault.
-            first = gl.minimum(first, tile.span.q_length - 1)
+        ring, first = moved(queries, group), gl.maximum(first_row + group * ROWS, 0)
         _fill_rows(feeds.q, ring, tile, first)
         if given(feeds.d_out):
             _fill_rows(feeds.d_out, ring, tile, first)

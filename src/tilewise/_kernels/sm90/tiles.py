@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from tilewise._kernels.gluon.descriptors import is_addressable
 from tilewise._kernels.shared.integers import padded, table_width
 from tilewise._kernels.shared.masks import MaskTraits, Patch, is_masked
 from tilewise._kernels.shared.rule import ScoreTraits, traits_of
-from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors
+from tilewise._kernels.shared.views import varies_by_row
+from tilewise._problem import FP8_DTYPES, HALF_DTYPES, UNLIMITED, Problem, Tensors
 
 # The registers of each thread at launch, by warpgroups that compute. The loading warp then gives most of its up.
 REGISTERS = {2: 168, 3: 128}
@@ -60,11 +64,14 @@ FORWARD_PAIRWISE = {
     192: FORWARD[256],
     256: FORWARD[256],
 }
+# A staged bias has a slot beside each of the keys'.
+FORWARD_WITH_BIAS = {**FORWARD_PAIRWISE, 64: QuerySizes(2, 128, 3, 2, overlap=True)}
 # Up to head dim 64, the short kernel is the faster one while a query sees no more keys than this. At head dim 128 it
 # is 6 to 36% slower than the persistent one, and with blocks of 128 keys or a third slot up to 23% slower.
 SHORT, SHORT_KEYS = QuerySizes(1, 64, 2, 2), 640
 _TILE_BYTES = 224 << 10
 QUERY_SWEEP = {64: QuerySizes(2, 128, 4, 4), 128: QuerySizes(2, 128, 2, 2), 256: QuerySizes(2, 64, 2, 1)}
+QUERY_SWEEP_WITH_BIAS = {64: QuerySizes(2, 128, 2, 2), 128: QuerySizes(2, 64, 3, 3)}
 
 
 class KeySizes(NamedTuple):
@@ -138,7 +145,7 @@ def is_short(problem: Problem, tensors: Tensors) -> bool:
 
 def forward_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:
     if _is_pairwise(problem, tensors):
-        table = FORWARD_PAIRWISE
+        table = FORWARD_PAIRWISE if stageable_bias(problem, tensors) is None else FORWARD_WITH_BIAS
     else:
         table = (
             FORWARD_FP8 if tensors.q.dtype in FP8_DTYPES else FORWARD if problem.page_size is None else FORWARD_PAGED
@@ -157,8 +164,9 @@ def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks:
     qk_width, v_width = common["qk_width"], common["v_width"]
     qk_rows = 64 * sizes.groups * sizes.query_slots + sizes.keys * sizes.key_slots
     v_rows = 64 * sizes.groups + sizes.keys * sizes.value_slots
+    biases = 0 if stageable_bias(problem, tensors) is None else 64 * sizes.groups * sizes.keys * sizes.key_slots
     # Where there is no room for a tile of its own, the output leaves through the queries'.
-    crowded = qk_width * tensors.q.element_size() * qk_rows + 2 * v_width * v_rows > _TILE_BYTES
+    crowded = qk_width * tensors.q.element_size() * qk_rows + 2 * (v_width * v_rows + biases) > _TILE_BYTES
     assert not crowded or (qk_width >= v_width and tensors.q.dtype not in FP8_DTYPES)
     return QueryConfig(
         **common,
@@ -177,7 +185,18 @@ def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks:
     common = _common(problem, tensors, masks, min(table_width(problem), 128))
     # A user's function may give NaN for the queries past the end, whose weights only a mask then makes 0.
     common["windowed"] |= problem.functions.score is not None
-    return KeyConfig(**common, **sizes._asdict(), adds_lse=common["linear"], adds_delta=not problem.dropout_p)
+    # A staged bias takes the addends' room.
+    adds_delta = not problem.dropout_p and stageable_bias(problem, tensors) is None
+    return KeyConfig(**common, **sizes._asdict(), adds_lse=common["linear"], adds_delta=adds_delta)
+
+
+def stageable_bias(problem: Problem, tensors: Tensors) -> Tensor | None:
+    """The bias without its repeats, if TMA is to bring it in. The workers load any other straight from memory."""
+    if tensors.bias is None or tensors.bias.dtype not in HALF_DTYPES or table_width(problem) > 128:
+        return None
+    bias = tensors.bias.expand(problem.pairs_shape)
+    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:2])]
+    return bias if varies_by_row(bias) and bias.stride(3) == 1 and is_addressable(bias, ragged=False) else None
 
 
 def _is_pairwise(problem: Problem, tensors: Tensors) -> bool:

@@ -12,6 +12,7 @@ from tilewise._kernels.gluon.key_source import KeyPlace, KeyRings, KeySource, bo
 from tilewise._kernels.gluon.mailbox import Work
 from tilewise._kernels.gluon.rings import Ring, await_empty, expect, moved, publish, slot_of, write_cell
 from tilewise._kernels.gluon.scoring import FUSED_LIMIT
+from tilewise._kernels.gluon.staged_bias import fill_bias
 from tilewise._kernels.gluon.tickets import next_ticket
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule
@@ -30,7 +31,7 @@ class Stream(NamedTuple):
     """A slot holds a block of dO (in the ring) and of q, and whether it needs care.
 
     It holds the row statistics twice, negated: as three rows of float32, and as addends. The loading warp arrives
-    twice: as it starts the copies, and once it has written the rest.
+    twice: as it starts the copies, and once it has written the rest. `addends` and `bias` may be None.
     """
 
     q: Port
@@ -40,13 +41,17 @@ class Stream(NamedTuple):
     stat_slots: Any
     addends: Any
     careful: Any
+    bias: Any
 
 
 class Feeds(NamedTuple):
+    """`exchange` is None when the query sweep makes dQ."""
+
     mailbox: Ring
     source: KeySource
     held: KeyRings
     stream: Stream
+    exchange: Any
 
 
 @gluon.jit
@@ -103,11 +108,13 @@ def _fill_stream(
     full = expect(ring, stream.q.descriptor.block_type.nbytes + stream.d_out.descriptor.block_type.nbytes)
     load_tile(stream.q.descriptor, query_origin(stream.q, span, head), first, full, stream.q_slots.index(slot))
     load_tile(stream.d_out.descriptor, query_origin(stream.d_out, span, head), first, full, ring.slots.index(slot))
+    fill_bias(stream.bias, ring, tile.sequence, head, first, tile.rank * config.keys)
 
     # The workers add them, so they are negated here, once.
     for index in gl.static_range(3):
         stream.stat_slots.index(slot * 3 + index).store(-row_stats[index])
-    addends.write(stream.addends, slot, gl.where(careful, 0.0, -unscaled_lse), -row_stats[2])
+    if stream.addends is not None:
+        addends.write(stream.addends, slot, gl.where(careful, 0.0, -unscaled_lse), -row_stats[2])
     write_cell(stream.careful, slot, careful.to(gl.int32))
     fence_async_shared()
     sync_partition()

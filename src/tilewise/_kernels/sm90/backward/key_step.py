@@ -27,11 +27,12 @@ from tilewise._kernels.gluon.scoring import (
     Fetched,
     Rows,
     fetch,
+    finished,
     score_block,
-    score_whole_block,
     times_slope,
     where_kept,
 )
+from tilewise._kernels.gluon.staged_bias import staged_rows
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.walks import Block
@@ -42,7 +43,7 @@ from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_score
 
 
 class Sweep(NamedTuple):
-    """What stays the same for all steps of a tile. `exchange` is None when the query sweep makes dQ."""
+    """What stays the same for all steps of a tile."""
 
     held: KeyRings
     rows: Rows
@@ -84,7 +85,8 @@ def take_step(
     MAKES_DK: gl.constexpr = makes_dk(HALF, config.keys)
     MAKES_DV: gl.constexpr = makes_dv(HALF, config.keys)
     rows = _of_head(sweep.rows, step.head)
-    fetched = fetch(rule, rows, step.block, blank(config.rows), config)
+    bias = staged_rows(sweep.stream.bias, step.ring, HALF * ROWS % config.keys, ROWS, BY_KEYS=True)
+    fetched = fetch(rule, rows, step.block, bias, blank(config.rows), config)
     d_out = acquire(step.ring)
 
     pending_products = _start_products(step, sweep, HALF, config)
@@ -182,16 +184,15 @@ def _await_weights(
     # Those of the weights' gradient, which may still run.
     LATER_GROUPS: gl.constexpr = (2 if config.v_rest else 1) + (1 if config.adds_delta else 0) if MAKES_DK else 0
     products = warpgroup_mma_wait(LATER_GROUPS, deps=[pending_products])
+    scores = score_block(products, fetched, rule, rows, careful, config)
     if careful:
-        scores = score_block(products, fetched, rule, rows, masked=True, config=config)
-        lowered = ptx.pin(scores.tile + _minus_stat(stream, step, 0, products))
+        tile = finished(scores, fetched, rule, rows, masked=True, config=config)
+        lowered = ptx.pin(tile + _minus_stat(stream, step, 0, products))
         weights = gl.exp2(lowered + _minus_stat(stream, step, 1, products))
+    elif config.adds_lse:
+        weights = gl.exp2(scores.tile * scores.factor)
     else:
-        scores = score_whole_block(products, fetched, rule, rows, config)
-        if config.adds_lse:
-            weights = gl.exp2(scores.tile * scores.factor)
-        else:
-            weights = gl.exp2(gl.fma(scores.tile, scores.factor, _minus_stat(stream, step, 0, products)))
+        weights = gl.exp2(gl.fma(scores.tile, scores.factor, _minus_stat(stream, step, 0, products)))
     return weights, scores.slope
 
 

@@ -15,6 +15,7 @@ from tilewise._kernels.gluon.key_source import KeyRings, KeySource, both_moved
 from tilewise._kernels.gluon.mailbox import Work
 from tilewise._kernels.gluon.rings import Ring, await_full, cells, moved, new_ring, release, tile_buffers, tile_ring
 from tilewise._kernels.gluon.scoring import Rows
+from tilewise._kernels.gluon.staged_bias import new_staged_bias
 from tilewise._kernels.shared.band import band_of_queries
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule
@@ -42,6 +43,7 @@ def key_sweep_kernel(
     v: gl.base_value,
     d_out: gl.base_value,
     dq_sum: gl.base_value,
+    bias: gl.base_value,
     slides: gl.tuple,
     stats: Stats,
     deltas: gl.tensor,
@@ -56,25 +58,28 @@ def key_sweep_kernel(
     work, letters = Work(shape, schedule, counter, rule.masks.lists), mailbox.new_mailbox(2)
     keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, 2)
     values = tile_ring(v, 1, config.keys, config.v_width, 2)
+    WRITERS: gl.constexpr = 2 if bias is None else 3
     stream = Stream(
         Port(q, slides[0]),
         Port(d_out, slides[3]),
-        new_ring(tile_buffers(d_out, _STREAM_SLOTS, config.rows, config.v_width), _STREAM_SLOTS, 2, 2),
+        new_ring(tile_buffers(d_out, _STREAM_SLOTS, config.rows, config.v_width), _STREAM_SLOTS, WRITERS, 2),
         tile_buffers(q, _STREAM_SLOTS, config.rows, config.qk_width),
         gl.allocate_shared_memory(gl.float32, [3 * _STREAM_SLOTS, config.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        addends.allocate(_STREAM_SLOTS, config.rows),
+        addends.allocate(_STREAM_SLOTS, config.rows) if config.adds_lse or config.adds_delta else None,
         cells(_STREAM_SLOTS),
+        None if bias is None else new_staged_bias(bias, _STREAM_SLOTS),
     )
     exchange = None
     if dq_sum is not None:
         staging = dq_exchange.new_staging(dq_sum)
         exchange = Exchange(dq_exchange.new_ring(q.dtype, config), staging, Port(dq_sum, slides[4]))
-    feeds = Feeds(letters, KeySource(Port(k, slides[1]), Port(v, slides[2]), None), KeyRings(keys, values), stream)
+    source = KeySource(Port(k, slides[1]), Port(v, slides[2]), None)
+    feeds = Feeds(letters, source, KeyRings(keys, values), stream, exchange)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_worker, (work, feeds, exchange, dk, dv, rule, 0, config)),
-            (_worker, (work, feeds, exchange, dk, dv, rule, 1, config)),
+            (_worker, (work, feeds, dk, dv, rule, 0, config)),
+            (_worker, (work, feeds, dk, dv, rule, 1, config)),
             (load_key_tiles, (work, feeds, stats, deltas, rule, config)),
         ],
         [4, 1],
@@ -84,21 +89,14 @@ def key_sweep_kernel(
 
 @gluon.jit
 def _worker(
-    work: Work,
-    feeds: Feeds,
-    exchange: Exchange,
-    dk_view: View,
-    dv_view: View,
-    rule: Rule,
-    HALF: gl.constexpr,
-    config: gl.constexpr,
+    work: Work, feeds: Feeds, dk_view: View, dv_view: View, rule: Rule, HALF: gl.constexpr, config: gl.constexpr
 ) -> None:
     letters, held, ring = feeds.mailbox, feeds.held, feeds.stream.ring
     while mailbox.await_request(letters) != mailbox.DONE:
         letter = mailbox.read_letter(letters, work)
         release(letters)
         course, rows = course_of(work, letter, config), _own_rows(work, letter.tile, rule, HALF, config)
-        sweep = Sweep(held, rows, ring.turn + course.steps - 1, feeds.stream, exchange)
+        sweep = Sweep(held, rows, ring.turn + course.steps - 1, feeds.stream, feeds.exchange)
         dk, dv = blank(config.qk_width), blank(config.v_width)
         if course.steps > 0:
             dk, dv = _sweep(dk, dv, ring, course, sweep, rule, HALF, config)

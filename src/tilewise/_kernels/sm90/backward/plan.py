@@ -24,7 +24,16 @@ from tilewise._kernels.shared.views import View, is_aligned, strides_of
 from tilewise._kernels.sm90.backward.dq_exchange import HALF_SIDE
 from tilewise._kernels.sm90.backward.key_sweep import key_sweep_kernel
 from tilewise._kernels.sm90.backward.query_sweep import query_sweep_kernel
-from tilewise._kernels.sm90.tiles import KEY_SWEEP, QUERY_SWEEP, REGISTERS, Config, key_sweep_config, query_sweep_config
+from tilewise._kernels.sm90.tiles import (
+    KEY_SWEEP,
+    QUERY_SWEEP,
+    QUERY_SWEEP_WITH_BIAS,
+    REGISTERS,
+    Config,
+    key_sweep_config,
+    query_sweep_config,
+    stageable_bias,
+)
 from tilewise._problem import Gradients, Problem, Saved, Tensors
 
 
@@ -34,7 +43,9 @@ def plan_sweeps(problem: Problem, tensors: Tensors, saved: Saved) -> Backward:
         return lambda tensors, saved: inner(tensors, _with_addressable_gradient(saved))
     allocate_dq = allocator(tensors.q)
 
-    if problem.deterministic or table_width(problem) > 128:
+    # At head dim 64, a staged bias and dQ's exchange do not both fit.
+    crowded = table_width(problem) == 64 and stageable_bias(problem, tensors) is not None
+    if problem.deterministic or table_width(problem) > 128 or crowded:
         make_deltas, query_sweep = plan_deltas(saved), _plan_query_sweep(problem, tensors, saved)
         key_sweep = _plan_key_sweep(problem, tensors, saved, None)
 
@@ -74,6 +85,11 @@ def _geometries(problem: Problem, inputs: Sequence[Tensor], rows: int, keys: int
     return [Geometry(tensor, *box, problem.packed) for tensor, box in zip(inputs, boxes, strict=True)]
 
 
+def _bias_geometry(problem: Problem, tensors: Tensors, queries: int, keys: int) -> Geometry | None:
+    staged = stageable_bias(problem, tensors)
+    return None if staged is None else Geometry(staged, queries, keys, False)
+
+
 def _plan_sweep(
     kernel: Any, problem: Problem, tensors: Tensors, masks: PlannedMasks, heads: int, token_bytes: int
 ) -> Any:
@@ -101,15 +117,16 @@ def _plan_key_sweep(
     if not all(geometry is None or geometry.fits for geometry in (*geometries, dq)):
         raise ValueError("the gradients are too large for TMA to address; pass backend='triton'")
     slides = (*(geometry.slide for geometry in geometries), dq and dq.slide)
+    bias = _bias_geometry(problem, tensors, config.rows, config.keys)
     head_bytes = 2 * (problem.qk_dim + problem.v_dim) + (0 if dq is None else 4 * problem.qk_dim)
     token_bytes = head_bytes * problem.heads // gradients.shares
     sweep = _plan_sweep(key_sweep_kernel, problem, tensors, masks, gradients.shares, token_bytes)
 
     def run(tensors: Tensors, saved: Saved, deltas: Tensor, dq_sum: Tensor | None) -> tuple[Tensor, Tensor]:
         descriptors = map(Geometry.of, geometries, _inputs(tensors, saved))
-        dq_descriptor = None if dq is None or dq_sum is None else dq.of(dq_sum)
+        optional = dq and dq.of(dq_sum), bias and bias.of(tensors.bias)
         dk, dv = gradients.allocate()
-        sweep(tensors, config, *descriptors, dq_descriptor, slides, stats_argument(saved.stats), deltas, dk, dv)
+        sweep(tensors, config, *descriptors, *optional, slides, stats_argument(saved.stats), deltas, dk, dv)
         return gradients.finish(dk, dv)
 
     return run
@@ -118,16 +135,17 @@ def _plan_key_sweep(
 def _plan_query_sweep(
     problem: Problem, tensors: Tensors, saved: Saved
 ) -> Callable[[Tensors, Saved, Tensor, Tensor], Tensor]:
-    sizes = QUERY_SWEEP[table_width(problem)]
+    sizes = (QUERY_SWEEP if stageable_bias(problem, tensors) is None else QUERY_SWEEP_WITH_BIAS)[table_width(problem)]
     masks = plan_masks(problem, tensors, sizes.patch, "bits")
     config = query_sweep_config(problem, tensors, sizes, masks.traits)
     geometries = _geometries(problem, _inputs(tensors, saved), 64, config.keys, config)
     slides, dq_strides = tuple(geometry.slide for geometry in geometries), strides_of(outline_of(tensors.q))
+    bias = _bias_geometry(problem, tensors, config.tile_rows, config.keys)
     token_bytes = 2 * (problem.qk_dim + problem.v_dim)
     sweep = _plan_sweep(query_sweep_kernel, problem, tensors, masks, problem.heads, token_bytes)
 
     def run(tensors: Tensors, saved: Saved, deltas: Tensor, dq: Tensor) -> Tensor:
-        descriptors = map(Geometry.of, geometries, _inputs(tensors, saved))
+        descriptors = *map(Geometry.of, geometries, _inputs(tensors, saved)), bias and bias.of(tensors.bias)
         sweep(tensors, config, *descriptors, slides, stats_argument(saved.stats), deltas, View(dq, *dq_strides))
         return dq
 

@@ -17,20 +17,22 @@ from tilewise._kernels.gluon.key_source import KeyRings, KeySource, both_moved
 from tilewise._kernels.gluon.mailbox import Work
 from tilewise._kernels.gluon.rings import Ring, acquire, alongside, await_full, held, moved, release, tile_ring
 from tilewise._kernels.gluon.scoring import (
+    Fetched,
     Rows,
     any_huge,
     fetch,
+    finished,
     score_block,
-    score_whole_block,
     times_slope,
     where_kept,
 )
+from tilewise._kernels.gluon.staged_bias import new_staged_bias, staged_rows
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule
 from tilewise._kernels.shared.statistics import Stats, load_stats, row_index
 from tilewise._kernels.shared.views import View
-from tilewise._kernels.shared.walks import Block, block_count, cursor_at, step_down
+from tilewise._kernels.shared.walks import block_count, cursor_at, step_down
 from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_scores
 from tilewise._kernels.sm90.query_loader import Feed, Feeds, load_query_tiles
 from tilewise._kernels.sm90.query_tiles import pass_over_first, pass_over_rest, share_of
@@ -52,6 +54,7 @@ def query_sweep_kernel(
     k: gl.base_value,
     v: gl.base_value,
     d_out: gl.base_value,
+    bias: gl.base_value,
     slides: gl.tuple,
     stats: Stats,
     deltas: gl.tensor,
@@ -64,11 +67,12 @@ def query_sweep_kernel(
 ) -> None:
     work, letters = Work(shape, schedule, counter, rule.masks.lists), mailbox.new_mailbox(2)
     queries = Feed(Port(q, slides[0]), tile_ring(q, 2, ROWS, config.qk_width, 1))
-    keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, 2)
+    keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, 2, 1 if bias is None else 2)
     values = tile_ring(v, config.value_slots, config.keys, config.v_width, 2)
     upstream = Feed(Port(d_out, slides[3]), tile_ring(d_out, 2, ROWS, config.v_width, 1))
     source = KeySource(Port(k, slides[1]), Port(v, slides[2]), None)
-    feeds = Feeds(letters, queries, upstream, source, KeyRings(keys, values), None)
+    staged = None if bias is None else new_staged_bias(bias, config.key_slots)
+    feeds = Feeds(letters, queries, upstream, source, KeyRings(keys, values), staged, None)
     fence_async_shared()
     gl.warp_specialize(
         [
@@ -110,7 +114,9 @@ def _worker(
             huge, cursor = any_huge(row_stats[0]), cursor_at(share.walk, share.walk.stop - 1)
             for _ in range(block_count(share.walk)):
                 cursor, block = step_down(cursor)
-                dq = _step(dq, own, block, huge | block.masked, own_rings, rule, config)
+                bias = staged_rows(feeds.bias, own_rings.k, GROUP * ROWS, ROWS, BY_KEYS=False)
+                fetched = fetch(rule, rows, block, bias, blank(config.keys), config)
+                dq = _step(dq, own, fetched, huge | block.masked, own_rings, rule, config)
                 own_rings = both_moved(own_rings, 1)
             release(own.q)
             release(own.d_out)
@@ -121,20 +127,20 @@ def _worker(
 
 @gluon.jit
 def _step(
-    dq: gl.tensor, own: Held, block: Block, careful: gl.tensor, rings: KeyRings, rule: Rule, config: gl.constexpr
+    dq: gl.tensor, own: Held, fetched: Fetched, careful: gl.tensor, rings: KeyRings, rule: Rule, config: gl.constexpr
 ) -> gl.tensor:
     rounded, remainder, delta = own.stats
+    block = fetched.block
     queries, d_out = held(own.q, block.place), held(own.d_out, block.place)
-    fetched = fetch(rule, own.rows, block, blank(config.keys), config)
     keys = acquire(rings.k)
     pending_products = start_scores(queries, keys, config.qk_first, config.qk_rest)
     pending_d_weights = start_scores(d_out, acquire(rings.v), config.v_first, config.v_rest)
     products = warpgroup_mma_wait(2 if config.v_rest else 1, deps=[pending_products])
+    scores = score_block(products, fetched, rule, own.rows, careful, config)
     if careful:
-        scores = score_block(products, fetched, rule, own.rows, masked=True, config=config)
-        weights = gl.exp2((scores.tile - rounded[:, None]) - remainder[:, None])
+        tile = finished(scores, fetched, rule, own.rows, masked=True, config=config)
+        weights = gl.exp2((tile - rounded[:, None]) - remainder[:, None])
     else:
-        scores = score_whole_block(products, fetched, rule, own.rows, config)
         weights = gl.exp2(gl.fma(scores.tile, scores.factor, -rounded[:, None]))
     sloped = times_slope(weights, scores.slope, config)
     d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])

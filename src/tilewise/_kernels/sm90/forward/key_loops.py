@@ -14,8 +14,9 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from tilewise._kernels.gluon import ptx, softmax
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
 from tilewise._kernels.gluon.rings import Ring, acquire, await_full, held, moved, release
-from tilewise._kernels.gluon.scoring import Rows, fetch, score_block, score_whole_block, where_kept
+from tilewise._kernels.gluon.scoring import Fetched, Rows, Scores, fetch, finished, score_block, where_kept
 from tilewise._kernels.gluon.softmax import Softmax
+from tilewise._kernels.gluon.staged_bias import StagedBias, staged_rows
 from tilewise._kernels.shared.band import last_seen
 from tilewise._kernels.shared.integers import block_of, clamp
 from tilewise._kernels.shared.rule import Rule
@@ -44,9 +45,12 @@ class Attended(NamedTuple):
 
 
 class Queries(NamedTuple):
+    """`bias` is None unless one is staged with the keys, which only the overlapped loop expects."""
+
     ring: Ring
     tile: Any
     rows: Rows
+    bias: Any
 
 
 class Progress(NamedTuple):
@@ -81,6 +85,7 @@ def attend(
     unmasked: gl.tuple,
     queries: Ring,
     rings: KeyRings,
+    bias: StagedBias,
     rule: Rule,
     GROUP: gl.constexpr,
     config: gl.constexpr,
@@ -89,7 +94,7 @@ def attend(
     row_max, _ = softmax.before_any_block(out[0])
     row_sum = gl.zeros_like(row_max)
     if block_count(share.walk) > 0:
-        own = Queries(queries, acquire(queries), share.rows)
+        own = Queries(queries, acquire(queries), share.rows, bias)
         if config.overlap:
             out, row_max, row_sum = _attend_overlapped(own, share.walk, unmasked, rings, out, rule, GROUP, config)
         else:
@@ -109,16 +114,16 @@ def _attend_plainly(
     products = warpgroup_mma_wait(0, deps=[_start_scores(queries.tile, acquire(rings.k), config)])
     for step in range(block_count(walk)):
         cursor, block = step_down(cursor)
-        fetched = fetch(rule, queries.rows, block, products, config)
+        fetched = fetch(rule, queries.rows, block, (), products, config)
         release(rings.k)
+        scores = score_block(products, fetched, rule, queries.rows, block.masked, config)
+        tile, factor = scores.tile, scores.factor
         if not config.steady or (block.place >= unmasked[1]) | (block.place < unmasked[0]):
-            scores = score_block(products, fetched, rule, queries.rows, block.masked, config)
-            row_max, lane_sums, lowered = softmax.raise_maximum(scores.tile, row_max, lane_sums)
+            tile, factor = finished(scores, fetched, rule, queries.rows, block.masked, config), 1.0
+            row_max, lane_sums, lowered = softmax.raise_maximum(tile, row_max, lane_sums)
             if step > 0:
                 out = scaled_output(out, lowered)
-        else:
-            scores = score_whole_block(products, fetched, rule, queries.rows, config)
-        state, added = softmax.optimistic_step(scores.tile, scores.factor, row_max, lane_sums)
+        state, added = softmax.optimistic_step(tile, factor, row_max, lane_sums)
         if softmax.came_out_large(added):
             state, correction = softmax.catch_up(state, added)
             out = scaled_output(out, correction)
@@ -191,11 +196,11 @@ def _first_step(
     take_baton(GROUP, config)
     pending = _start_scores(queries.tile, key_tile, config)
     pass_baton(GROUP, config)
-    fetched = fetch(rule, queries.rows, block, _blank_scores(queries, key_tile.shape[0]), config)
-    products = warpgroup_mma_wait(0, deps=[pending])
-    release(keys)
-    scores = score_block(products, fetched, rule, queries.rows, masked=True, config=config)
-    return _dropped(softmax.first_step(scores.tile), queries.rows, block, rule, config)
+    rows, bias = queries.rows, staged_rows(queries.bias, keys, GROUP * ROWS, ROWS, BY_KEYS=False)
+    fetched = fetch(rule, rows, block, bias, _blank_scores(queries, key_tile.shape[0]), config)
+    scores = _scores_and_release(warpgroup_mma_wait(0, deps=[pending]), keys, fetched, rule, rows, config, MASKED=True)
+    state = softmax.first_step(finished(scores, fetched, rule, rows, masked=True, config=config))
+    return _dropped(state, rows, block, rule, config)
 
 
 @gluon.jit
@@ -206,7 +211,8 @@ def _step(
     before, out, rows = progress.state, progress.out, queries.rows
     keys, values = progress.rings.k, moved(progress.rings.v, -1)
     cursor, block = step_down(progress.cursor)
-    fetched = fetch(rule, rows, block, before.weights, config)
+    bias = staged_rows(queries.bias, keys, GROUP * ROWS, ROWS, BY_KEYS=False)
+    fetched = fetch(rule, rows, block, bias, before.weights, config)
     weights = as_operand(before.weights, out[0], values.slots.dtype)
     key_tile = acquire(keys)
     take_baton(GROUP, config)
@@ -215,18 +221,17 @@ def _step(
     pending_out = start_output(weights, acquire(values), out)
     pass_baton(GROUP, config)
     products = warpgroup_mma_wait(len(out), deps=[pending_products])
-    release(keys)
+    scores = _scores_and_release(products, keys, fetched, rule, rows, config, MASKED)
 
     if MASKED or not config.steady:
-        scores = score_block(products, fetched, rule, rows, MASKED, config)
-        state, correction, rose = softmax.careful_step(scores.tile, before.row_max, before.lane_sums)
+        tile = finished(scores, fetched, rule, rows, MASKED, config)
+        state, correction, rose = softmax.careful_step(tile, before.row_max, before.lane_sums)
         state = _dropped(state, rows, block, rule, config)
         # ptxas hoists the wait for the output above the softmax unless a branch stands between them. An optimistic
         # step ends in one. Here the test of a barrier that has already passed is the cheapest.
         state = Softmax(ptx.pin(state.weights), state.row_max, state.lane_sums)
         await_full(values)
     else:
-        scores = score_whole_block(products, fetched, rule, rows, config)
         state, added = softmax.optimistic_step(scores.tile, scores.factor, before.row_max, before.lane_sums)
         state = _dropped(state, rows, block, rule, config)
         correction, rose = gl.zeros_like(state.row_max), softmax.came_out_large(added)
@@ -238,6 +243,25 @@ def _step(
     if rose:
         out = scaled_output(out, correction)
     return Progress(cursor, both_moved(progress.rings, 1), state, out)
+
+
+@gluon.jit
+def _scores_and_release(
+    products: gl.tensor,
+    keys: Ring,
+    fetched: Fetched,
+    rule: Rule,
+    rows: Rows,
+    config: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> Scores:
+    """The keys' slot is let go as early as it can be: at once, or when the bias in it has been read."""
+    if len(fetched.bias) == 0:
+        release(keys)
+    scores = score_block(products, fetched, rule, rows, MASKED, config)
+    if len(fetched.bias) > 0:
+        release(keys)
+    return scores
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from tilewise._kernels.gluon.fragments import row_numbers
 from tilewise._kernels.gluon.key_source import KeyRings, KeySource
 from tilewise._kernels.gluon.mailbox import Work
 from tilewise._kernels.gluon.rings import Ring, moved, release, slot_of, tile_buffers, tile_ring
+from tilewise._kernels.gluon.staged_bias import new_staged_bias
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule
@@ -32,6 +33,7 @@ def forward_kernel(
     k: gl.base_value,
     v: gl.base_value,
     out: gl.base_value,
+    bias: gl.base_value,
     slides: gl.tuple,
     out_view: View,
     stats: Stats,
@@ -44,12 +46,13 @@ def forward_kernel(
 ) -> None:
     work, letters = Work(shape, schedule, counter, rule.masks.lists), mailbox.new_mailbox(config.groups)
     queries = Feed(Port(q, slides[0]), tile_ring(q, config.groups * config.query_slots, ROWS, config.qk_width, 1))
-    keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, config.groups)
+    keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, config.groups, 1 if bias is None else 2)
     values = tile_ring(v, config.value_slots, config.keys, config.v_width, config.groups)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     verdicts = gl.allocate_shared_memory(gl.int8, [mailbox.LETTERS * config.groups, ROWS], PLAIN)
     source = KeySource(Port(k, slides[1]), Port(v, slides[2]), pages)
-    feeds = Feeds(letters, queries, None, source, KeyRings(keys, values), verdicts)
+    staged = None if bias is None else new_staged_bias(bias, config.key_slots)
+    feeds = Feeds(letters, queries, None, source, KeyRings(keys, values), staged, verdicts)
     if out is None:
         results = Results(None, None, out_view, stats)
     elif config.out_through_queries:
@@ -92,7 +95,7 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
         share = share_of(work, mailbox.read_letter(letters, work), rule, GROUP, config)
         own_rings = pass_over_first(rings, share, GROUP, config)
         unmasked = unmasked_run(share, request == mailbox.FRESH, config)
-        attended = attend(share, unmasked, queries, own_rings, rule, GROUP, config)
+        attended = attend(share, unmasked, queries, own_rings, feeds.bias, rule, GROUP, config)
 
         wanted = _judge(attended, share, unmasked, letters, request, feeds.verdicts, GROUP, config)
         release(letters)
@@ -148,8 +151,6 @@ def _finish(
     rows = share.rows
     inverse, row_max, row_sum = softmax.finish_rows(attended.row_max, attended.row_sum, rule, rows.sequence, rows.head)
     by_tma = (request == mailbox.FRESH) & (block_count(share.walk) > 0)
-    if rule.masks.lists is not None:
-        by_tma &= rows.first < rows.span.q_length
     stage = slot_of(queries) * (config.qk_width // config.v_width) if config.out_through_queries else GROUP
     store_output(scaled_output(attended.out, inverse), results, rows, wanted, by_tma, stage, config)
     positions = rows.first + row_numbers(attended.out[0])

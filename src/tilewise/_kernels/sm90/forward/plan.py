@@ -21,7 +21,15 @@ from tilewise._kernels.shared.statistics import Fill, Stats
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._kernels.sm90.forward.persistent import forward_kernel
 from tilewise._kernels.sm90.forward.short import short_kernel
-from tilewise._kernels.sm90.tiles import REGISTERS, SHORT, forward_config, forward_sizes, may_be_short, short_config
+from tilewise._kernels.sm90.tiles import (
+    REGISTERS,
+    SHORT,
+    forward_config,
+    forward_sizes,
+    may_be_short,
+    short_config,
+    stageable_bias,
+)
 from tilewise._problem import Problem, Tensors
 
 # With the first, five programs of the short kernel fit an SM. That is 7% faster than four, but options would spill.
@@ -97,6 +105,8 @@ def _persistent(problem: Problem, tensors: Tensors, few: int) -> _Planned:
     q = Geometry(tensors.q, 64, config.qk_width, problem.packed)
     k, v = streamed(tensors.k, config.qk_width), streamed(tensors.v, config.v_width)
     o = Geometry(outline, 64, config.v_width, problem.packed) if is_addressable(outline, problem.packed) else None
+    staged = stageable_bias(problem, tensors)
+    bias = None if staged is None else Geometry(staged, config.tile_rows, config.keys, False)
     slides, out_strides = (q.slide, k.slide, v.slide, o and o.slide), strides_of(outline)
     shape, rule, pages = shape_of(problem), plan_rule(problem, tensors, masks.make), plan_pages(tensors)
     token_bytes = problem.qk_dim * tensors.k.element_size() + problem.v_dim * tensors.v.element_size()
@@ -105,8 +115,9 @@ def _persistent(problem: Problem, tensors: Tensors, few: int) -> _Planned:
 
     def arguments(tensors: Tensors, out: Tensor, stats: Stats) -> tuple[Any, ...]:
         return (
-            q.of(tensors.q), k.of(tensors.k), v.of(tensors.v), o and o.of(out), slides, View(out, *out_strides),
-            stats, shape, schedule(tensors), ticket_counter(device), rule(tensors), pages(tensors), config,
+            q.of(tensors.q), k.of(tensors.k), v.of(tensors.v), o and o.of(out), bias and bias.of(tensors.bias),
+            slides, View(out, *out_strides), stats, shape, schedule(tensors), ticket_counter(device), rule(tensors),
+            pages(tensors), config,
         )  # fmt: skip
 
     launch = Launch(forward_kernel, device, num_warps=4, maxnreg=REGISTERS[config.groups])

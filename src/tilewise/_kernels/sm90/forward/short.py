@@ -13,7 +13,7 @@ from tilewise._kernels.gluon.descriptors import Port, load_tile
 from tilewise._kernels.gluon.fragments import row_numbers
 from tilewise._kernels.gluon.key_source import KeyPlace, KeyRings, KeySource, both_moved, fill_together
 from tilewise._kernels.gluon.rings import Ring, acquire, as_matrix, slot_of, tile_buffers, unreleased_ring
-from tilewise._kernels.gluon.scoring import Rows, factor_of_queries, fetch, score_block, where_kept
+from tilewise._kernels.gluon.scoring import Rows, factor_of_queries, fetch, finished, score_block, where_kept
 from tilewise._kernels.shared.band import band_of_keys
 from tilewise._kernels.shared.extents import Shape, dense_span
 from tilewise._kernels.shared.integers import block_of, quotient
@@ -69,9 +69,9 @@ def short_kernel(
     for step in range(block_count(walk)):
         cursor, block = step_up(cursor)
         pending = start_scores(as_matrix(queries), acquire(rings.k), config.qk_first, config.qk_rest)
-        fetched = fetch(rule, rows, block, like, config)
-        products = warpgroup_mma_wait(0, deps=[pending])
-        scores = score_block(products, fetched, rule, rows, config.has_masks or block.masked, config).tile
+        fetched = fetch(rule, rows, block, (), like, config)
+        unfinished = score_block(warpgroup_mma_wait(0, deps=[pending]), fetched, rule, rows, block.masked, config)
+        scores = finished(unfinished, fetched, rule, rows, config.has_masks or block.masked, config)
         row_max, lane_sums, correction = softmax.raise_maximum(scores, row_max, lane_sums)
         state, _ = softmax.optimistic_step(scores, 1.0, row_max, lane_sums)
         lane_sums, out = state.lane_sums, scaled_output(out, correction)
