@@ -2,7 +2,7 @@
 
     python scripts/check_activations.py activations.pt
 
-The first table has each backend's largest error beside the allowed one, and the exit status is 1 if any is over.
+The first table has the error of each backend's worst row beside the allowed one. The exit status is 1 if any is over.
 The second has the RMSE of each way to use FP8, beside that of bfloat16.
 The file may be up to 8 GiB, and a layer may have up to 2^32 scores: heads × tokens × tokens.
 """
@@ -19,8 +19,10 @@ import torch
 from torch import Tensor
 
 import tilewise
-from tilewise._reference import allowed_error, largest_error, reference_attention
+from tilewise._reference import reference_attention
 from tilewise._tools.bench.errors import one_line
+from tilewise._tools.judge import Judge
+from tilewise._tools.rounding import Arithmetic
 from tilewise._tools.text import printable
 
 FORMAT_VERSION = 1
@@ -88,8 +90,7 @@ def usable_device(name: str) -> torch.device:
 
 def check_backends(layer: Layer, dtype: torch.dtype) -> bool:
     qkv = [x.to(dtype) for x in layer.qkv]
-    exact = reference_attention(*qkv, **layer.options)[0]
-    allowed = allowed_error(exact, reference_attention(*qkv, **layer.options, dtype=dtype)[0])
+    judge, arithmetic = Judge(*qkv, **layer.options), Arithmetic.of(dtype, qkv[0].device)
     passed = True
     for backend in BACKENDS:
         row = f"{layer.number:5} {str(dtype).removeprefix('torch.'):9} {backend:7}"
@@ -98,7 +99,8 @@ def check_backends(layer: Layer, dtype: torch.dtype) -> bool:
         except ValueError as refusal:
             print(f"{row} not run: {refusal}")
             continue
-        error = largest_error(tilewise.attention(*qkv, **layer.options, backend=backend), exact)
+        worst = judge.worst_row("out", tilewise.attention(*qkv, **layer.options, backend=backend), arithmetic)
+        error, allowed = worst.error, worst.allowed
         print(f"{row} {error:9.2e} {allowed:9.2e} {'ok' if error <= allowed else 'OVER'}", flush=True)
         passed &= error <= allowed
     return passed

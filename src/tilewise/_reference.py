@@ -1,5 +1,7 @@
 """Textbook attention: the oracle of the tests and the benchmark. It shares no code with the backends."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,26 @@ def reference_attention(
     k: Tensor,
     v: Tensor,
     *,
+    dropout_factors: Tensor | None = None,
+    rows: Tensor | None = None,
+    dtype: torch.dtype = torch.float64,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, with every step rounded to `dtype`. Differentiable.
+
+    The options are those of `tilewise.attention`. `dropout_factors` multiplies the weights. `rows` picks the queries
+    to compute, for lengths at which all the scores would not fit.
+    """
+    weights, lse = reference_weights(q, k, rows=rows, dtype=dtype, **options)
+    if dropout_factors is not None:
+        weights = weights * dropout_factors.to(dtype)[:, :, slice(None) if rows is None else rows]
+    return weights @ _for_each_head(v.to(dtype), q), lse
+
+
+def reference_weights(
+    q: Tensor,
+    k: Tensor,
+    *,
     causal: bool = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
@@ -17,19 +39,14 @@ def reference_attention(
     sinks: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
-    dropout_factors: Tensor | None = None,
     rows: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, with every step rounded to `dtype`. Differentiable.
-
-    The options are those of `tilewise.attention`. `dropout_factors` multiplies the weights. `rows` picks the queries
-    to compute, for lengths at which all the scores would not fit.
-    """
+    """The weights before any dropout, and the log-sum-exp."""
     shape = (*q.shape[:3], k.shape[2])
     rows = torch.arange(q.shape[2], device=q.device) if rows is None else rows
     distance = torch.arange(k.shape[2], device=q.device) - (rows[:, None] + k.shape[2] - q.shape[2])
-    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
+    k = _for_each_head(k.to(dtype), q)
 
     scores = q.to(dtype)[:, :, rows] @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
@@ -54,9 +71,11 @@ def reference_attention(
     blind = scores.isneginf().all(3, keepdim=True)
     scores = scores.masked_fill(blind, 0)
     weights = scores.softmax(3).masked_fill(blind, 0)[..., : k.shape[2]]
-    if dropout_factors is not None:
-        weights = weights * dropout_factors.to(dtype)[:, :, rows]
-    return weights @ v, scores.logsumexp(3).masked_fill(blind.squeeze(3), -torch.inf)
+    return weights, scores.logsumexp(3).masked_fill(blind.squeeze(3), -torch.inf)
+
+
+def _for_each_head(shared: Tensor, q: Tensor) -> Tensor:
+    return shared.repeat_interleave(q.shape[1] // max(shared.shape[1], 1), 1)
 
 
 def largest_error(found: Tensor, exact: Tensor) -> float:
@@ -64,13 +83,3 @@ def largest_error(found: Tensor, exact: Tensor) -> float:
     found = found.detach().double()
     difference = (found - exact.detach()).abs().masked_fill(found == exact, 0).nan_to_num(torch.inf, torch.inf)
     return difference.max().item() if difference.numel() else 0.0
-
-
-def allowed_error(exact: Tensor, plain: Tensor) -> float:
-    """Twice the error of plain attention in its dtype, plus one rounding step of the largest result."""
-    finite = exact.detach()[exact.isfinite()]
-    largest = finite.abs().max().item() if finite.numel() else 0.0
-    allowed = 2 * largest_error(plain, exact) + torch.finfo(plain.dtype).eps * largest
-    if allowed == torch.inf:
-        raise ValueError("plain attention overflowed, so its error bounds nothing; compare with a fixed tolerance")
-    return allowed

@@ -7,7 +7,7 @@ from tests.support.backends import CPU, CUDA, Backend
 from tests.support.caches import check_cached, filled_cache
 from tests.support.memory import assert_same_bits
 from tests.support.oracle import check_dense, check_packed, results_of
-from tilewise._reference import allowed_error, largest_error, reference_attention
+from tilewise._reference import largest_error, reference_attention
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -149,7 +149,8 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
     for precision in ("ieee", "tf32", "ieee"):
         monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
         errors.append(largest_error(backend.attention(q, k, v), exact))
-    assert errors[0] == errors[2] <= allowed_error(exact, reference_attention(q, k, v, dtype=torch.float32)[0])
+    assert errors[0] == errors[2]
+    check_dense(backend, q, k, v, backward=False)
     assert 10 * errors[0] < errors[1] < 1e-2
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tests.distributed.worker import CPU_CASES, GPU_CASES, whole_inputs
-from tilewise._reference import allowed_error, largest_error, reference_attention
+from tests.support.tolerance import assert_within_tolerance
+from tilewise._tools.judge import Judge
 
 ROOT = Path(__file__).parents[2]
 CPU_WORLDS = ["gloo cpu 2", "gloo cpu 4"]
@@ -40,20 +41,17 @@ def results(tmp_path_factory):
 
 
 @functools.cache
-def reference(name, dtype):
-    case = CPU_CASES[name]
-    q, k, v, d_out, sinks = (None if x is None else x.to(dtype) for x in whole_inputs(case))
-    learned = [x.requires_grad_() for x in (q, k, v, sinks) if x is not None]
-    out, _ = reference_attention(q, k, v, **case.options, sinks=sinks, dtype=dtype)
-    return [out.detach(), *torch.autograd.grad(out, learned, d_out)]
+def judge_of(name):
+    *tensors, sinks = whole_inputs(CPU_CASES[name])
+    return Judge(*tensors, **CPU_CASES[name].options, sinks=sinks)
 
 
 def check(by_rank, name):
-    dtype = CPU_CASES[name].dtype
+    dtype, judge = CPU_CASES[name].dtype, judge_of(name)
     for tensors in by_rank:
-        for found, exact, plain in zip(tensors, reference(name, torch.float64), reference(name, dtype), strict=True):
-            assert found.dtype == dtype
-            assert largest_error(found, exact) <= max(allowed_error(exact, plain), 1e-12)
+        assert {found.dtype for found in tensors} == {dtype}
+        names = [result for result in judge.exact if result != "lse"]
+        assert_within_tolerance(dict(zip(names, tensors, strict=True)), judge, dtype)
 
 
 @pytest.mark.parametrize("name", CPU_CASES)

@@ -83,7 +83,9 @@ def cached_case(draw, family, backend):
         options |= {"k": k, "v": v}
     if "append" in family and "rotary" in family:
         pairs = family.dims[0] // 2 if "interleaved" not in family else max(family.dims[0] // 4, 1)
-        options["rotary"] = tuple(map(draw.place, rotary_tables(capacity, pairs, backend.device)))
+        # With 8 bits in the tables the products are exact, so a rotated query rounds as it does in float64.
+        tables = rotary_tables(capacity, pairs, backend.device)
+        options["rotary"] = tuple(draw.place(table.bfloat16().float()) for table in tables)
         options["rotary_interleaved"] = "interleaved" in family
     if backend.name != "hopper":
         options["splits"] = draw.random.choice([None, None, 1, 2, 7, 64])

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tilewise import ladder
-from tilewise._reference import allowed_error, largest_error, reference_attention
+from tilewise._reference import largest_error, reference_attention
+from tilewise._tools.judge import Judge
+from tilewise._tools.rounding import Arithmetic
 from tilewise.ladder._catalog import CATALOG
 
 MARKS = {"cuda": [pytest.mark.gpu], "hopper": [pytest.mark.hopper]}
@@ -27,9 +29,9 @@ def assert_exact(name, q, k, v, causal):
     if CATALOG[name].uses_tma and q.is_cuda and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs TMA")
     out = ladder.rung(name)(q, k, v, causal=causal)
-    exact, plain = (reference_attention(q, k, v, causal=causal, dtype=dtype)[0] for dtype in (torch.float64, q.dtype))
-    assert (out.shape, out.dtype) == (q.shape, q.dtype)
-    assert largest_error(out, exact) <= allowed_error(exact, plain)
+    assert out.dtype == q.dtype
+    arithmetic = Arithmetic.of(q.dtype, q.device, stores_scores=CATALOG[name].needs == "pytorch")
+    assert Judge(q, k, v, causal=causal).faults({"out": out}, arithmetic) == []
 
 
 @pytest.mark.parametrize("name", EXACT_RUNGS)

@@ -5,39 +5,19 @@ import functools
 import torch
 
 from tests.support.memory import dirty_allocator
-from tests.support.tolerance import FP32_EPS, assert_within_tolerance, rounding_floors
+from tests.support.tolerance import assert_within_tolerance
 from tilewise._api.arguments import dropout_seed
 from tilewise._kernels.shared import dropout_mask
-from tilewise._reference import reference_attention
+from tilewise._tools.judge import Judge, results_of
 
 _NOT_FOR_THE_REFERENCE = ("deterministic", "dropout_p", "return_lse")
 
 
-def results_of(call, q, k, v, d_out=None, d_lse=None, **options):
-    """A dict of `out`, `lse` if the call returns it, and with `d_out`, the gradients: `dq`, `dk`, `dbias` and so on."""
-    inputs = {"q": q, "k": k, "v": v} | {name: options[name] for name in ("bias", "sinks") if name in options}
-    inputs = {name: x.detach().requires_grad_(d_out is not None) for name, x in inputs.items()}
-    leaves = list(inputs.values())
-    returned = call(*leaves[:3], **options | dict(list(inputs.items())[3:]))
-    outputs = returned if isinstance(returned, tuple) else (returned,)
-    results = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))
-    if d_out is None:
-        return results
-    upstream = [d_out] if d_lse is None else [d_out, d_lse]
-    upstream = [gradient.to(output.dtype) for gradient, output in zip(upstream, outputs, strict=False)]
-    gradients = torch.autograd.grad(outputs[: len(upstream)], leaves, upstream)
-    return results | {f"d{name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
-
-
-def compare(found, q, k, v, d_out=None, d_lse=None, *, dtype=None, plain=True, sum_eps=FP32_EPS, **options):
+def compare(found, q, k, v, d_out=None, d_lse=None, *, dtype=None, plain=True, sum_eps=None, **options):
     """Checks the results of a dense problem. `plain=False` is for scores that plain attention cannot hold."""
-    dtype = dtype or q.dtype
     options = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_REFERENCE}
-    widened = {name: options[name].double() for name in ("bias", "sinks") if name in options}
-    exact = results_of(reference_attention, q.double(), k.double(), v.double(), d_out, d_lse, **options | widened)
-    rounded = plain and results_of(reference_attention, q, k, v, d_out, d_lse, dtype=dtype, **options)
-    floors = functools.partial(rounding_floors, q, k, v, options, d_out, d_lse, dtype, sum_eps)
-    assert_within_tolerance(found, exact, rounded, floors)
+    judge = Judge(q, k, v, d_out, d_lse, **options)
+    assert_within_tolerance(found, judge, dtype or q.dtype, plain=plain, sum_eps=sum_eps)
 
 
 def next_dropout_factors(dropout_p, sequences, heads, rows, keys):

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from tilewise import ladder
-from tilewise._reference import allowed_error, largest_error, reference_attention
+from tilewise._reference import largest_error
 from tilewise._tools.bench import results, timing
 from tilewise._tools.bench.errors import one_line
 from tilewise._tools.forms import COUNT, ERROR, POSITIVE, Nullable, OneOf
+from tilewise._tools.judge import Judge
 from tilewise._tools.profile import fp8_errors, io_model, precompile
 from tilewise._tools.profile.counters import FORM as COUNTERS_FORM
 from tilewise._tools.profile.counters import Counters
 from tilewise._tools.profile.targets import Job
 from tilewise._tools.profile.workload import FORM as WORKLOAD_FORM
 from tilewise._tools.profile.workload import DenseWorkload
+from tilewise._tools.rounding import Arithmetic
 from tilewise.ladder._catalog import CATALOG
 from tilewise.ladder._checks import device_refusal, dim_refusal
 
@@ -108,23 +110,23 @@ def check(job: Job, device: torch.device) -> Row:
     try:
         q, k, v = job.workload.inputs(device)
         rows = torch.linspace(0, q.shape[2] - 1, _ROWS_CHECKED, dtype=torch.float64).long().unique().to(device)
-        reference = partial(reference_attention, q, k, v, causal=job.workload.causal, rows=rows)
+        judge = Judge(q, k, v, causal=job.workload.causal, rows=rows)
         found = ladder.rung(job.target)(q, k, v, job.workload.causal)[:, :, rows]
-        exact, plain = reference()[0], reference(dtype=q.dtype)[0]
-        row["error"] = largest_error(found, exact)
-        if fault := _fault(job, found, exact, plain):
-            row["failed"] = fault
+        row["error"] = largest_error(found, judge.exact["out"])
+        if fault := _fault(job, found, judge):
+            row["failed"] = f"wrong output: {fault}"
     except Exception as error:
         row["failed"] = one_line(error)
     return row
 
 
-def _fault(job: Job, found: Tensor, exact: Tensor, plain: Tensor) -> str | None:
-    if CATALOG[job.target].branch == "fp8":
+def _fault(job: Job, found: Tensor, judge: Judge) -> str | None:
+    entry, exact = CATALOG[job.target], judge.exact["out"]
+    if entry.branch == "fp8":
         error, allowed = ((found - exact).norm() / exact.norm()).item(), _FP8_RELATIVE_ERROR
-    else:
-        error, allowed = largest_error(found, exact), allowed_error(exact, plain)
-    return None if error <= allowed else f"wrong output: an error of {error:.2g}, where {allowed:.2g} is allowed"
+        return None if error <= allowed else f"an error of {error:.2g}, where {allowed:.2g} is allowed"
+    arithmetic = Arithmetic.of(found.dtype, found.device, stores_scores=entry.needs == "pytorch")
+    return next(iter(judge.faults({"out": found}, arithmetic)), None)
 
 
 def passed(row: Row) -> bool:
