@@ -88,8 +88,8 @@ COMPILED = [
 def any_family(random, call, backend):
     """For a backend that compiles nothing, where each case can have a family of its own."""
     traits = [trait for trait in TRAITS[call] if random.random() < (0.7 if trait in ("gradient", "append") else 0.35)]
-    lacking = {"mask", "bias", "unaligned"} if backend.name == "hopper" else set()
-    lacking |= {"fp8"} if backend.simulated else set()
+    lacking = {trait for trait in ("mask", "bias", "unaligned") if not backend.takes(trait)}
+    lacking |= set() if backend.takes("fp8 cache") else {"fp8"}
     dtypes = [FP16] + [BF16] * (not backend.simulated) + [FP32] * (call != "fp8" and backend.takes("fp32"))
     unit = 16 if call == "fp8" or "rotate" in traits else 8 if backend.name == "hopper" else 1
     dims = [-(-random.choice([2, 7, 16, 30, 64, 80, 128, 136]) // unit) * unit for _ in range(2)]

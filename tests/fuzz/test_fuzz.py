@@ -59,7 +59,8 @@ def test_against_float64(target, request):
         try:
             with backend.context():
                 CASES[call](Draws(choices, family, backend), family, backend)
-        except Exception as error:
+        # A skip would hide every later case, so it fails too.
+        except (Exception, pytest.skip.Exception) as error:
             command = f"TILEWISE_FUZZ_SEED={seed} TILEWISE_FUZZ_CASES=1 pytest '{request.node.nodeid}'"
             failures.append(f"{command}  # {family}: {type(error).__name__}: {' '.join(str(error).split())}")
             # Anything but a wrong number, such as a kernel that does not compile, would only happen again.

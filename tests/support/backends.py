@@ -20,9 +20,25 @@ from tilewise._problem import FP8_DTYPES
 HAS_GPU = torch.cuda.is_available()
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
-# What the Hopper kernels leave to the portable ones.
-_PORTABLE_ONLY = {"mask", "bias", "fp32", "unaligned", "head dim over 256", "splits"}
-_FEATURES = _PORTABLE_ONLY | {"fp8", "gpu"}
+# Each backend must take every call that has none of its features here, and must refuse every other.
+REFUSED = {
+    "torch": set(),
+    "triton": {"fp64"},
+    "hopper": {
+        "fp64",
+        "fp32",
+        "head dim over 256",
+        "unaligned",
+        "mask",
+        "bias",
+        "fp8 cache",
+        "pages off a multiple of 8",
+        "pages with left_padding",
+        "splits",  # Unless the queries are packed.
+    },
+}
+# "fp8" and "gpu" depend on the machine.
+_FEATURES = set().union(*REFUSED.values(), {"fp8", "gpu"})
 
 
 @dataclass(frozen=True)
@@ -51,8 +67,8 @@ class Backend:
     def takes(self, *features):
         assert set(features) <= _FEATURES, f"unknown features in {features}"
         return not (
-            (self.name == "hopper" and _PORTABLE_ONLY.intersection(features))
-            or ("fp8" in features and (self.simulated or not _has_fp8(self.device)))
+            REFUSED.get(self.name, set()).intersection(features)
+            or ({"fp8", "fp8 cache"}.intersection(features) and (self.simulated or not _has_fp8(self.device)))
             or ("gpu" in features and self.device.type != "cuda")
         )
 
@@ -96,11 +112,20 @@ class Backend:
         try:
             return tilewise.cached_attention(q, k_cache, *arguments, **options, backend=self.name)
         except ValueError as error:
-            # The Hopper kernels take only the paged and FP8 caches that TMA can feed them from.
-            optional = options.get("block_table") is not None or k_cache.dtype in FP8_DTYPES
-            if self.name == "hopper" and optional and "cannot run this call" in str(error):
-                pytest.skip(str(error))
+            if "cannot run this call" in str(error):
+                self.require(*_cache_features(k_cache, options))
             raise
+
+
+def _cache_features(k_cache, options):
+    """What a backend may refuse a cache for, so that a test of many caches need not say it for each."""
+    paged = options.get("block_table") is not None
+    present = {
+        "fp8 cache": k_cache.dtype in FP8_DTYPES,
+        "pages off a multiple of 8": paged and k_cache.shape[2] % 8,
+        "pages with left_padding": paged and options.get("left_padding") is not None,
+    }
+    return [feature for feature, found in present.items() if found]
 
 
 def _has_fp8(device):
