@@ -12,13 +12,14 @@ from torch import Tensor
 
 from tilewise._reference import reference_weights
 
-# Nine standard deviations, since a row whose terms all point one way has no columns to average over.
+# Nine standard deviations. A row with few columns to average over gets more: three steps, if it has only one.
 _TERM_STEPS = 2.0
 # The result is rounded once, and tied weights all round the same way.
 _OWN_STEPS = 1.5
 # Tensor cores truncate a running sum after every 16 terms, so that error grows with the length, not with its root.
 _TERMS_PER_TRUNCATION = 16
 _LEAST_SUM_STEPS = 16
+_SINGLE_NUMBERS = ("lse", "dsinks")
 
 
 class Arithmetic(NamedTuple):
@@ -56,7 +57,11 @@ class Arithmetic(NamedTuple):
 
 def row_sizes(name: str, x: Tensor) -> Tensor:
     """A row runs along the last axis. In `lse` and `dsinks`, each number is one."""
-    return x.abs() if name in ("lse", "dsinks") or x.ndim == 0 else torch.linalg.vector_norm(x, dim=-1)
+    return x.abs() if name in _SINGLE_NUMBERS or x.ndim == 0 else torch.linalg.vector_norm(x, dim=-1)
+
+
+def _width(name: str, x: Tensor) -> int:
+    return 1 if name in _SINGLE_NUMBERS or x.ndim == 0 else max(x.shape[-1], 1)
 
 
 def own_bound(name: str, exact: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor:
@@ -65,7 +70,7 @@ def own_bound(name: str, exact: Tensor, dtype: torch.dtype, arithmetic: Arithmet
     if name == "lse":
         # The weights may be summed after they are rounded.
         return arithmetic.operand + 8 * arithmetic.sums * sizes.nan_to_num(posinf=0)
-    limits, width = torch.finfo(dtype), exact.numel() // max(sizes.numel(), 1)
+    limits, width = torch.finfo(dtype), _width(name, exact)
     return _OWN_STEPS * max(arithmetic.operand, limits.eps) * sizes + 2 * limits.tiny * limits.eps * width**0.5
 
 
@@ -81,7 +86,7 @@ def term_bounds(
     squares = noise.of_forward(exact)
     if d_out is not None:
         squares |= noise.of_backward(exact, d_out, d_lse)
-    return {name: _TERM_STEPS * total.squeeze(-1).sqrt() for name, total in squares.items()}
+    return {name: (_TERM_STEPS + 1 / _width(name, exact[name])) * x.squeeze(-1).sqrt() for name, x in squares.items()}
 
 
 class _Noise:
