@@ -1,8 +1,10 @@
 """Exact attention for PyTorch, written in Triton and Gluon."""
 
+from tilewise._api.block_mask import create_block_mask
 from tilewise._api.cached import cached_attention
 from tilewise._api.dense import attention
 from tilewise._api.explain import Explanation, explain
+from tilewise._api.flex import flex_attention
 from tilewise._api.fp8 import quantize_fp8
 from tilewise._api.merge import merge_attention
 from tilewise._api.sdpa import scaled_dot_product_attention
@@ -15,7 +17,9 @@ __all__ = [
     "Explanation",
     "attention",
     "cached_attention",
+    "create_block_mask",
     "explain",
+    "flex_attention",
     "merge_attention",
     "quantize_fp8",
     "replace_sdpa",

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tilewise._flex_checks import check_functions
 from tilewise._problem import (
     FP8_DTYPES,
     HALF_DTYPES,
@@ -37,6 +38,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
             raise ValueError(f"{name} has room for {length} tokens, and the limit is {MAX_LENGTH}; split the call")
     _check_score_options(tensors, sequences)
     _check_scales(tensors, sequences)
+    check_functions(tensors, options)
 
     left = UNLIMITED if options.left is None else min(options.left, UNLIMITED)
     right = 0 if options.causal else UNLIMITED if options.right is None else min(options.right, UNLIMITED)

@@ -20,6 +20,7 @@ def plan_forward(problem: Problem, tensors: Tensors) -> Forward:
         if stats is not None:
             stats[0] = -torch.inf if tensors.sinks is None else tensors.sinks[:, None]
             stats[1:2], stats[2:] = stats[0] * LOG2_E, 0
+            stats[problem.stat_planes :] = -torch.inf
         return out.zero_(), stats
 
     return run
@@ -29,7 +30,10 @@ def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, wanted: Want
     def run(tensors: Tensors, saved: Saved) -> Gradients:
         dq, dk, dv = (empty_in_order_of(tensor).zero_() for tensor in tensors[:3])
         d_bias = tensors.bias.new_zeros(tensors.bias.shape) if wanted.bias and tensors.bias is not None else None
-        return Gradients(dq, dk, dv, d_bias, torch.zeros_like(saved.stats[0]) if saved.d_lse is None else -saved.d_lse)
+        delta = torch.zeros_like(saved.stats[0]) if saved.d_lse is None else -saved.d_lse
+        read = tensors.captured.by_score if tensors.captured and wanted.captured else ()
+        d_read = tuple(x.new_zeros(x.shape) if i in wanted.captured else None for i, x in enumerate(read))
+        return Gradients(dq, dk, dv, d_bias, delta, d_read)
 
     return run
 

@@ -27,15 +27,19 @@ def evaluate(
     program: str,
     inputs: Mapping[str, Tensor],
     captured: Sequence[Tensor],
-    on_load: Callable[[Tensor], Tensor] = lambda loaded: loaded,
+    on_load: Callable[[int, Sequence[Tensor], Tensor], Tensor] = lambda position, indices, loaded: loaded,
 ) -> Tensor:
-    """`inputs` has int64 "b", "h", "q" and "k", and for a score function "score", whose dtype the result takes."""
+    """`inputs` has int64 "b", "h", "q" and "k", and for a score function "score", whose dtype the result takes.
+
+    `on_load` may replace what was loaded from the captured tensor at a position.
+    """
     nodes = parse(program)
     last_use = {operand: position for position, node in enumerate(nodes) for operand in node.operands}
     values: dict[int, Tensor] = {}
     for position, node in enumerate(nodes):
-        value = evaluate_node(node, [values[i] for i in node.operands], inputs, captured)
-        values[position] = on_load(value) if node.op == "load" else value
+        operands = [values[i] for i in node.operands]
+        value = evaluate_node(node, operands, inputs, captured)
+        values[position] = on_load(int(node.value), operands, value) if node.op == "load" else value
         for operand in set(node.operands):
             if last_use[operand] == position:
                 del values[operand]
@@ -54,7 +58,7 @@ def evaluate_node(
         exact = torch.float64 if dtype.is_floating_point else dtype
         return torch.full((), node.value, dtype=exact, device=inputs["q"].device).to(dtype)
     if node.op == "load":
-        return _load(captured[int(node.value)], operands).to(dtype)
+        return load(captured[int(node.value)], operands).to(dtype)
     if node.op == "cast":
         rounded = operands[0].to(node.dtype) if node.dtype.itemsize == 2 else operands[0]
         return rounded.to(dtype)
@@ -62,10 +66,13 @@ def evaluate_node(
     return function(*operands)
 
 
-def _load(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """A negative index counts from the end, and one that is still outside reads the nearest entry."""
+def inside(index: Tensor, size: int) -> Tensor:
+    """A negative index counts from the end, and one that is still outside goes to the nearest entry."""
+    return torch.where(index < 0, index + size, index).clamp(0, size - 1)
+
+
+def load(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
     if not indices:
         return tensor
-    inside = [torch.where(i < 0, i + size, i).clamp(0, size - 1) for i, size in zip(indices, tensor.shape, strict=True)]
     # torch would read a 0-d index on the host.
-    return tensor[tuple(index[None] for index in torch.broadcast_tensors(*inside))][0]
+    return tensor[tuple(index[None] for index in torch.broadcast_tensors(*map(inside, indices, tensor.shape)))][0]

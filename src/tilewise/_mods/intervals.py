@@ -15,6 +15,7 @@ Interval = tuple[Any, Any]
 
 # Up to here a float holds every integer.
 _EXACT = 2.0**52
+_CHOOSING = ("minimum", "maximum", "at_least", "at_most", "relu", "where")
 
 
 class Arithmetic(NamedTuple):
@@ -47,7 +48,9 @@ def interval_of(node: Node, nodes: Sequence[Node], operands: Sequence[Interval],
     if node.dtype.is_floating_point or any(nodes[i].dtype.is_floating_point for i in node.operands):
         return whole
     bounds = _unwrapped(node, operands, using)
-    return whole if bounds is None else trusted(bounds, node.dtype, using)
+    if bounds is None:
+        return whole
+    return bounds if node.dtype is torch.bool or node.op in _CHOOSING else trusted(bounds, node.dtype, using)
 
 
 def trusted(bounds: Interval, dtype: torch.dtype, using: Arithmetic) -> Interval:

@@ -1,7 +1,8 @@
 """A traced function as text, and as typed nodes.
 
-A line of text is an operation and its operands: `%3` for the value of line 3, or a Python number. `load` begins with a
-captured tensor's position and dtype, and `cast` and `number` with a dtype. The last line returns a score or a mask.
+Its lines are parted by semicolons. Each is an operation and its operands: `%3` for the value of line 3, or a Python
+number. `load` begins with a captured tensor's position and dtype, and `cast` and `number` with a dtype. The last line
+returns a score or a mask.
 """
 
 import functools
@@ -22,8 +23,8 @@ _REAL = ("div", "exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "sqrt"
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _NEUTRAL = {"and": "number bool True", "or": "number bool False"}
 
-UNCHANGED_SCORE = "score\nreturn_score %0"
-ALL_SEEN = "number bool True\nreturn_mask %0"
+UNCHANGED_SCORE = "score;return_score %0"
+ALL_SEEN = "number bool True;return_mask %0"
 
 
 class Node(NamedTuple):
@@ -45,7 +46,7 @@ def refusal(what: str, advice: str = "use elementwise operations and indexed cap
 
 @functools.lru_cache(maxsize=1024)
 def _canonical(traced: str) -> tuple[str, tuple[int, ...]]:
-    lines = [line.split() for line in traced.split("\n")]
+    lines = [line.split() for line in traced.split(";")]
     kept: dict[str, str] = {}
     tensors: dict[int, int] = {}
     renamed: dict[str, str] = {}
@@ -64,7 +65,7 @@ def _canonical(traced: str) -> tuple[str, tuple[int, ...]]:
         return renamed[name]
 
     keep(f"%{len(lines) - 1}")
-    program = "\n".join(kept)
+    program = ";".join(kept)
     parse(program)
     return program, tuple(tensors)
 
@@ -75,7 +76,7 @@ def canonical(traced: str) -> tuple[str, tuple[int, ...]]:
 
 
 def dtype_of(traced: str, line: int) -> torch.dtype:
-    return parse("\n".join(traced.split("\n")[: line + 1]))[-1].dtype
+    return parse(";".join(traced.split(";")[: line + 1]))[-1].dtype
 
 
 # What `torch.compiler.assume_constant_result` does, without the seconds that importing Dynamo takes.
@@ -91,7 +92,7 @@ def parse(program: str) -> tuple[Node, ...]:
     """The last node is the result. Indices are int64, as they are when torch builds a mask."""
     graph = _Graph()
     values: list[int] = []
-    for line in program.split("\n"):
+    for line in program.split(";"):
         op, *words = line.split()
         values.append(graph.read(op, words, values))
     if values[-1] != len(graph.nodes) - 1:

@@ -11,23 +11,40 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tilewise._mods.program import DTYPES, canonical, dtype_of, refusal
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CPU = torch.device("cpu")
-_INPUT_LINES = "score\nb\nh\nq\nk"
+_INPUT_LINES = "score;b;h;q;k"
 
 
 def trace_score(score_mod: Callable[..., Any], device: torch.device = _CPU) -> tuple[str, tuple[Tensor, ...]]:
     """The program, and the tensors that it reads. `device` is what the proxies give as theirs."""
     tape = _Tape(device)
-    return tape.finish("return_score", score_mod(Proxy(tape, "%0"), *tape.indices()))
+    return tape.finish("return_score", _call(score_mod, Proxy(tape, "%0"), *tape.indices()))
 
 
 def trace_mask(mask_mod: Callable[..., Any], device: torch.device = _CPU) -> tuple[str, tuple[Tensor, ...]]:
     tape = _Tape(device)
-    return tape.finish("return_mask", mask_mod(*tape.indices()))
+    return tape.finish("return_mask", _call(mask_mod, *tape.indices()))
+
+
+def _call(function: Callable[..., Any], *proxies: "Proxy") -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*proxies)
+    with _IndexingByProxies():
+        return function(*proxies)
+
+
+class _IndexingByProxies(TorchFunctionMode):
+    """Dynamo does not look for a `__torch_function__` inside a tuple of indices, but it does ask a mode."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _tape_among((*args, *(kwargs or {}).values())) is None:
+            return function(*args, **(kwargs or {}))
+        return _torch_function(Proxy, function, types, args, kwargs)
 
 
 class _Tape:
@@ -41,7 +58,7 @@ class _Tape:
         return Proxy(self, "%1"), Proxy(self, "%2"), Proxy(self, "%3"), Proxy(self, "%4")
 
     def write(self, line: str) -> "Proxy":
-        self.text += "\n" + line
+        self.text += ";" + line
         self.length += 1
         return Proxy(self, f"%{self.length - 1}")
 

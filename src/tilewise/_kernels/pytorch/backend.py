@@ -6,6 +6,7 @@ from torch import Tensor
 from tilewise._kernels import Backward, Forward, empty
 from tilewise._kernels.pytorch import tiled
 from tilewise._kernels.pytorch.append import plan_append
+from tilewise._kernels.pytorch.functions import ListedKeys, ScoreFunction
 from tilewise._kernels.pytorch.quantize import plan_quantize, scale_by_token
 from tilewise._kernels.pytorch.scores import KEYS_PER_BLOCK, ROWS_PER_TILE, Batch
 from tilewise._kernels.pytorch.sequences import Cohort, cohorts
@@ -35,7 +36,9 @@ def plan_forward(problem: Problem, tensors: Tensors) -> Forward:
         if not problem.ragged:
             out, stats = allocate()
             found, planes = tiled.forward(_batch(problem, tensors, None), tensors.sinks)
-            return out.copy_(found), None if stats is None else stats.copy_(planes[: problem.stat_planes])
+            if stats is not None:
+                stats[: problem.stat_planes], stats[problem.stat_planes :] = planes[: problem.stat_planes], planes[-1]
+            return out.copy_(found), stats
         out, stats = without_keys(tensors)
         for cohort in cohorts(problem, tensors):
             found, planes = tiled.forward(_batch(problem, tensors, cohort), tensors.sinks)
@@ -64,20 +67,30 @@ def plan_backward(problem: Problem, tensors: Tensors, saved: Saved, wanted: Want
             return Gradients(dq, dk, dv, None, delta)
         bias = tensors.bias if wanted.bias else None
         d_bias = None if bias is None else delta.new_zeros((1,) * (4 - bias.ndim) + bias.shape)
-        found = tiled.backward(_batch(problem, tensors, None), saved.stats, d_out, delta, d_bias)
+        batch = _batch(problem, tensors, None, wanted)
+        found = tiled.backward(batch, saved.stats, d_out, delta, d_bias)
+        d_captured = () if batch.score_function is None else batch.score_function.gradients()
         if bias is not None and d_bias is not None:
             d_bias = d_bias.reshape(bias.shape).to(bias.dtype)
-        return Gradients(dq.copy_(found[0]), dk.copy_(found[1]), dv.copy_(found[2]), d_bias, delta)
+        return Gradients(dq.copy_(found[0]), dk.copy_(found[1]), dv.copy_(found[2]), d_bias, delta, d_captured)
 
     return run
 
 
-def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None) -> Batch:
-    """The sequences of a cohort, or with None, all those of a dense call."""
+def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None, wanted: Wanted | None = None) -> Batch:
+    """The sequences of a cohort, or with None, all those of a dense call. A backward pass gives `wanted`."""
     chosen = slice(None) if cohort is None else cohort.sequences
     q, k, v = tensors[:3]
     if cohort is not None:
         q, k, v = cohort.queries.take(q), cohort.keys.take(k), cohort.keys.take(v)
+
+    score_function = listed = None
+    if (captured := tensors.captured) is not None:
+        if problem.functions.score is not None:
+            score_function = ScoreFunction(problem, captured.by_score, wanted)
+        if captured.lists is not None:
+            listed = ListedKeys(problem, captured.lists, captured.by_mask)
+            k, v = listed.without_unlisted(k, v)
 
     def widen(x: Tensor, scale: Tensor | None) -> Tensor:
         x = x.to(problem.stats_dtype)
@@ -100,4 +113,6 @@ def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None) -> Batch:
         seed=tensors.dropout_seed,
         sequences=torch.arange(problem.sequences, device=q.device)[chosen],
         diagonal=problem.k_length - problem.q_length if cohort is None else cohort.diagonal,
+        score_function=score_function,
+        listed=listed,
     )

@@ -1,11 +1,13 @@
 """The scores of one tile, with every option applied. The forward and backward passes both take them from here."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tilewise._kernels.pytorch.functions import ListedKeys, PullBack, ScoreFunction
 from tilewise._kernels.shared import dropout_mask
 from tilewise._problem import LOG2_E, Problem
 
@@ -26,6 +28,8 @@ class Batch:
     seed: Tensor | None
     sequences: Tensor  # Their places in the call, for dropout
     diagonal: int  # The key on which the first query lies
+    score_function: ScoreFunction | None
+    listed: ListedKeys | None
 
     def by_group(self, x: Tensor) -> Tensor:
         return x.unflatten(1, self.q.shape[1:3])
@@ -40,40 +44,49 @@ class Batch:
         if chunk := self.problem.chunk:
             start = max(start, (rows.start + self.diagonal) // chunk * chunk)
             stop = min(stop, ((rows.stop - 1 + self.diagonal) // chunk + 1) * chunk)
-        return _pieces(start, stop, KEYS_PER_BLOCK)
+        blocks = _pieces(start, stop, KEYS_PER_BLOCK)
+        return blocks if self.listed is None else self.listed.narrowed(rows, blocks)
 
-    def scores(self, rows: slice, keys: slice) -> tuple[Tensor, Tensor | None]:
-        """Scores in base 2, -inf where hidden, and the tanh that the softcap took, if any."""
+    def scores(self, rows: slice, keys: slice) -> tuple[Tensor, PullBack | None]:
+        """Scores in base 2, -inf where hidden. If they are not linear in q·k, also the way back for their gradient."""
         problem = self.problem
         scores = grouped_product(self.q[..., rows, :], self.k[:, :, keys].mT)
-        squashed = None
-        if problem.softcap is None:
+        pull_back = None
+        if self.score_function is not None:
+            scores, pull_back = self.score_function.apply(scores * problem.scale, self._inputs(rows, keys))
+            scores = _in_base_2(scores)
+        elif problem.softcap is None:
             scores = scores * (problem.scale * LOG2_E)
         else:
             squashed = torch.tanh(scores * (problem.scale / problem.softcap))
             scores = squashed * (problem.softcap * LOG2_E)
+            pull_back = functools.partial(_through_tanh, squashed)
         own_keys = self._positions(rows)[:, None] + self.diagonal
         distance = self._positions(keys) - own_keys
         if self.slopes is not None:
             scores -= self.by_group(self.slopes)[..., None, None] * LOG2_E * distance.abs()
         if self.bias is not None:
-            bias = self.by_group(self.bias[..., rows, keys]).to(scores.dtype)
-            # The lowest finite bias, a common stand-in for a mask, must not overflow to -inf in base 2.
-            scores += (bias * LOG2_E).clamp(min=torch.finfo(scores.dtype).min).masked_fill(bias.isneginf(), -torch.inf)
+            scores += _in_base_2(self.by_group(self.bias[..., rows, keys]).to(scores.dtype))
         hidden = (distance < -problem.left) | (distance > problem.right)
         if problem.chunk is not None:
             hidden = hidden | (self._positions(keys) // problem.chunk != own_keys // problem.chunk)
         if self.mask is not None:
             hidden = hidden | ~self.by_group(self.mask[..., rows, keys])
-        return scores.masked_fill_(hidden, -torch.inf), squashed
+        if self.listed is not None:
+            hidden = hidden | ~self.listed.seen(rows, self._inputs(rows, keys))
+        return scores.masked_fill_(hidden, -torch.inf), pull_back
 
     def drop(self, weights: Tensor, rows: slice, keys: slice) -> Tensor:
         if self.seed is None:
             return weights
-        heads = self.by_group(self._positions(slice(0, self.problem.heads)).view(1, -1, 1, 1))
-        places = self.sequences.view(-1, 1, 1, 1, 1), heads, self._positions(rows)[:, None], self._positions(keys)
-        kept = dropout_mask.kept(self.seed, self.problem.dropout_p, *places)
+        kept = dropout_mask.kept(self.seed, self.problem.dropout_p, *self._inputs(rows, keys).values())
         return weights * kept * dropout_mask.keep_scale(self.problem.dropout_p)
+
+    def _inputs(self, rows: slice, keys: slice) -> dict[str, Tensor]:
+        """Where each score of a tile lies, under the names that a user's function knows."""
+        heads = self.by_group(self._positions(slice(0, self.problem.heads)).view(1, -1, 1, 1))
+        sequences = self.sequences.view(-1, 1, 1, 1, 1)
+        return {"b": sequences, "h": heads, "q": self._positions(rows)[:, None], "k": self._positions(keys)}
 
     def _positions(self, piece: slice) -> Tensor:
         return torch.arange(piece.start, piece.stop, device=self.q.device)
@@ -82,6 +95,15 @@ class Batch:
 def grouped_product(by_query: Tensor, shared: Tensor) -> Tensor:
     """(.., group, rows, n) times (.., n, m), without repeating the second for each head of the group."""
     return (by_query.flatten(2, 3) @ shared).unflatten(2, by_query.shape[2:4])
+
+
+def _in_base_2(x: Tensor) -> Tensor:
+    """The lowest finite number, a common stand-in for a mask, must not overflow to -inf."""
+    return (x * LOG2_E).clamp(min=torch.finfo(x.dtype).min).masked_fill(x.isneginf(), -torch.inf)
+
+
+def _through_tanh(squashed: Tensor, d_scores: Tensor) -> Tensor:
+    return d_scores * (1 - squashed * squashed)
 
 
 def _pieces(start: int, stop: int, size: int) -> Iterator[slice]:

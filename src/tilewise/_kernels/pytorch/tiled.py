@@ -8,9 +8,9 @@ from tilewise._problem import LOG2_E
 
 
 def forward(batch: Batch, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The output, (sequences, heads, queries, v_dim), and all three planes of row statistics."""
+    """The output, (sequences, heads, queries, v_dim), and row statistics: the three planes, and the maxima."""
     q = batch.q
-    out, stats = q.new_empty(*q.shape[:4], batch.v.shape[3]), q.new_empty(3, *q.shape[:4])
+    out, stats = q.new_empty(*q.shape[:4], batch.v.shape[3]), q.new_empty(4, *q.shape[:4])
     for rows in batch.row_tiles():
         total = torch.zeros_like(out[..., rows, :])
         row_max = torch.full_like(total[..., :1], torch.finfo(q.dtype).min)
@@ -30,7 +30,8 @@ def forward(batch: Batch, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         log_sum = torch.log2(row_sum)
         rounded = row_max + log_sum
         remainder = ((row_max - rounded) + log_sum).masked_fill(row_sum == 0, 0)
-        stats[..., rows] = torch.stack([rounded / LOG2_E, rounded, remainder]).squeeze(-1)
+        largest = (row_max / LOG2_E).masked_fill(row_sum == 0, -torch.inf)
+        stats[..., rows] = torch.stack([rounded / LOG2_E, rounded, remainder, largest]).squeeze(-1)
     return out.flatten(1, 2), stats.flatten(2, 3)
 
 
@@ -45,7 +46,7 @@ def backward(
     for rows in batch.row_tiles():
         queries, upstream = batch.q[..., rows, :], d_out[..., rows, :]
         for keys in batch.key_blocks(rows):
-            scores, squashed = batch.scores(rows, keys)
+            scores, pull_back = batch.scores(rows, keys)
             weights = scores.sub_(rounded[..., rows, :]).sub_(remainder[..., rows, :]).exp2_()
             dv[:, :, keys] += batch.drop(weights, rows, keys).flatten(2, 3).mT @ upstream.flatten(2, 3)
             d_weights = batch.drop(grouped_product(upstream, batch.v[:, :, keys].mT), rows, keys)
@@ -56,8 +57,8 @@ def backward(
                 )
                 tile = d_bias[(..., *pieces)]
                 tile += d_scores.flatten(1, 2).sum_to_size(tile.shape)
-            if squashed is not None:
-                d_scores *= 1 - squashed * squashed
+            if pull_back is not None:
+                d_scores = pull_back(d_scores)
             dq[..., rows, :] += grouped_product(d_scores, batch.k[:, :, keys])
             dk[:, :, keys] += d_scores.flatten(2, 3).mT @ queries.flatten(2, 3)
     return dq.flatten(1, 2) * batch.problem.scale, dk * batch.problem.scale, dv
