@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewise._checks import check_new_tokens, describe
 from tilewise._choice import choose
-from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, empty, table
+from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, Survey, empty, table
 from tilewise._kernels.table import Job
 from tilewise._problem import NewTokens, Options, Saved, Tensors, Wanted
 
@@ -21,12 +21,12 @@ _plans: dict[Hashable, Any] = {}
 
 
 def forward(tensors: Tensors, options: Options) -> Forward:
-    key = (options, _signature(tensors), _precision(tensors))
+    key = (options, _call_signature(tensors), _precision(tensors))
     return _plans.get(key) or _plan(key, "forward", empty.plan_forward, tensors, options)
 
 
 def backward(tensors: Tensors, options: Options, saved: Saved, wanted: Wanted) -> Backward:
-    key = (options, _signature(tensors), _precision(tensors), _signature(saved), wanted)
+    key = (options, _call_signature(tensors), _precision(tensors), _signature(saved), wanted)
     return _plans.get(key) or _plan(key, "backward", empty.plan_backward, tensors, options, saved, wanted)
 
 
@@ -43,6 +43,16 @@ def quantizer(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) -> Qu
     return plan
 
 
+def surveyor(
+    program: str, captured: Sequence[Tensor], sizes: Sequence[int], block_size: Sequence[int], device: torch.device
+) -> Survey:
+    key = ("survey", program, _signature(captured), *sizes, *block_size, device)
+    if (plan := _plans.get(key)) is None:
+        planner = table.survey_planner(device if all(sizes) else torch.device("meta"))
+        plan = _keep(key, planner(program, captured, sizes, block_size, device))
+    return plan
+
+
 def forget_plans() -> None:
     """For whoever changes a tile table while the process runs."""
     _plans.clear()
@@ -55,6 +65,12 @@ def warn_once(message: str) -> None:
 
 def _precision(tensors: Tensors) -> str | None:
     return torch.backends.cuda.matmul.fp32_precision if tensors.q.dtype is torch.float32 else None
+
+
+def _call_signature(tensors: Tensors) -> Hashable:
+    if (captured := tensors.captured) is None:
+        return _signature(tensors)  # type: ignore[arg-type]
+    return _signature((*tensors[:-1], *captured.by_score, *captured.by_mask, *(captured.lists or ())))
 
 
 def _signature(tensors: Iterable[Tensor | None]) -> Hashable:

@@ -9,7 +9,6 @@ from torch import Tensor
 from tilewise import _dispatch
 from tilewise._checks import describe
 from tilewise._flex_checks import check_captured
-from tilewise._kernels.pytorch.survey import plan_survey
 from tilewise._kernels.shared.buffers import empty_in_order_of
 from tilewise._ops import is_traced, refuse_transforms
 from tilewise._problem import NO_STATS, TRAINING_STATS, BlockLists, Captured, Functions, Options, Saved, Tensors, Wanted
@@ -193,7 +192,7 @@ def _run_survey(
 ) -> Tensor:
     if all(sizes):
         check_captured("mask_mod", captured, device)
-    return plan_survey(program, captured, sizes, block_size, device)(captured)
+    return _dispatch.surveyor(program, captured, sizes, block_size, device)(captured)
 
 
 @torch.library.custom_op("tilewise::survey_blocks", mutates_args=())

@@ -22,6 +22,8 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # in base 2, as a rounded value and its remainder: with scores in the millions, one fp32 number cannot give the
 # backward pass its weights.
 NO_STATS, LSE_ONLY, TRAINING_STATS = 0, 1, 3
+# What a mask does to a block of pairs.
+HIDDEN, PARTIAL, FULL = 0, 1, 2
 
 
 class BlockLists(NamedTuple):

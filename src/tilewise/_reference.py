@@ -34,6 +34,7 @@ def reference_weights(
     causal: bool = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -62,6 +63,9 @@ def reference_weights(
         seen &= distance >= -left
     if causal or right is not None:
         seen &= distance <= (0 if causal or right is None else right)
+    if chunk is not None:
+        keys = torch.arange(k.shape[2], device=q.device)
+        seen &= keys // chunk == (keys - distance) // chunk
     if mask is not None:
         seen = seen & mask.expand(shape)[:, :, rows]
     scores = scores.masked_fill(~seen, -torch.inf)

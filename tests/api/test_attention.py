@@ -104,13 +104,11 @@ def test_a_sink_of_minus_infinity_is_no_sink(backend):
 
 @pytest.mark.parametrize("shape", [(2, 2, 40, 70), (2, 1, 1, 70), (40, 70), (2, 40, 1)], ids=str)
 def test_mask_and_bias_broadcast(backend, shape):
-    backend.require("mask", "bias")
     mask, bias = torch.rand(shape, device=backend.device) < 0.7, backend.normal(*shape)
     check_dense(backend, *backend.qkv(40, 70, batch=2, kv_heads=1), mask=mask, bias=bias, causal=len(shape) == 2)
 
 
 def test_padding_mask_that_hides_whole_blocks(backend):
-    backend.require("mask")
     keys = torch.arange(400, device=backend.device)
     mask = torch.stack([keys < 100, keys >= 290, (keys < 3) | (keys > 390), keys < 0])[:, None, None]
     check_dense(backend, *backend.qkv(30, 400, batch=4, heads=1), mask=mask)
@@ -118,7 +116,6 @@ def test_padding_mask_that_hides_whole_blocks(backend):
 
 @pytest.mark.parametrize("lowest", [False, True], ids=["minus infinity", "lowest finite"])
 def test_bias_that_stands_in_for_a_mask(backend, lowest):
-    backend.require("bias")
     bias = backend.normal(1, 2, 40, 200)
     bias[..., :150] = torch.finfo(bias.dtype).min if lowest else -torch.inf
     if not lowest:

@@ -66,7 +66,6 @@ def test_torchs_switch_makes_gradients_deterministic(backend):
 
 
 def test_bias_and_sink_gradients_are_deterministic(backend):
-    backend.require("bias")
     q, k, v = backend.qkv(backend.size(40, 700), batch=backend.size(2, 8))
     options = {"bias": backend.normal(1, 2, 1, k.shape[2]), "sinks": backend.normal(2, dtype=torch.float32)}
     first = check_dense(backend, q, k, v, d_out=q, deterministic=True, **options)

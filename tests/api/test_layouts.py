@@ -57,7 +57,7 @@ def test_prefill_on_strided_views_allocates_only_its_results(backend):
 
 
 def test_broadcast_mask_and_bias_are_not_expanded(backend):
-    backend.require("gpu", "mask", "bias")
+    backend.require("gpu")
     q, k, v = backend.qkv(2048, batch=2)
     mask, bias = torch.rand(2, 1, 1, 2048, device=backend.device) < 0.9, backend.normal(2, 1, 1, 2048)
     peak, (out, lse) = _peak_bytes(lambda: backend.attention(q, k, v, mask=mask, bias=bias, return_lse=True))

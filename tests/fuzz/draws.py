@@ -86,6 +86,8 @@ class Draws:
             # The Hopper kernels are compiled for whether there is a left side.
             left = None if self.family.backend != "hopper" and self.chance(0.4) else self.length()
             options["window"] = (left, choice([None, 0, self.length()]))
+        if "chunk" in self.family:
+            options["chunk"] = self.length(1)
         if "softcap" in self.family:
             options["softcap"] = choice([0.5, 5.0, 50.0])
         if "alibi" in self.family:

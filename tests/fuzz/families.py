@@ -8,7 +8,7 @@ from tests.support.fp8 import E4M3, E5M2
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
-_SCORES = ("window", "softcap", "alibi", "sinks")
+_SCORES = ("window", "chunk", "softcap", "alibi", "sinks")
 _TRAINING = ("gradient", "deterministic", "dropout")
 # "few" keeps the queries few enough to decode, and "by-key" makes a mask or a bias the same for every query.
 TRAITS = {
@@ -58,9 +58,17 @@ COMPILED = [
     Family("dense", "hopper", BF16, (24, 56), "gradient dropout window"),
     Family("packed", "hopper", BF16, (128, 128), "gradient dropout"),
     Family("dense", "hopper", FP16, (256, 256), "gradient dropout softcap"),
+    Family("dense", "hopper", BF16, (128, 128), "gradient mask"),
+    Family("dense", "hopper", BF16, (128, 128), "gradient bias"),
+    Family("dense", "hopper", BF16, (64, 64), "gradient window mask bias"),
+    Family("dense", "hopper", FP16, (192, 128), "gradient dropout mask bias by-key"),
+    Family("packed", "hopper", BF16, (128, 128), "gradient chunk"),
+    Family("dense", "hopper", BF16, (64, 64), "gradient window chunk"),
+    Family("cached", "hopper", BF16, (128, 128), "packed append chunk", page_size=16),
+    Family("cached", "triton", BF16, (64, 64), "few append window chunk padding"),
     Family("dense", "triton", BF16, (64, 64), "gradient window"),
     Family("dense", "triton", FP32, (24, 40), "gradient window softcap alibi sinks"),
-    Family("packed", "triton", BF16, (128, 128), "gradient window softcap alibi sinks dropout"),
+    Family("packed", "triton", BF16, (128, 128), "gradient window chunk softcap alibi sinks dropout"),
     Family("sdpa", None, BF16, (64, 64), "gradient"),
     Family("sdpa", None, BF16, (64, 64), "mask"),
     Family("dense", "hopper", FP16, (64, 64), "window softcap"),
@@ -88,7 +96,7 @@ COMPILED = [
 def any_family(random, call, backend):
     """For a backend that compiles nothing, where each case can have a family of its own."""
     traits = [trait for trait in TRAITS[call] if random.random() < (0.7 if trait in ("gradient", "append") else 0.35)]
-    lacking = {trait for trait in ("mask", "bias", "unaligned") if not backend.takes(trait)}
+    lacking = set() if backend.takes("unaligned") else {"unaligned"}
     lacking |= set() if backend.takes("fp8 cache") else {"fp8"}
     dtypes = [FP16] + [BF16] * (not backend.simulated) + [FP32] * (call != "fp8" and backend.takes("fp32"))
     unit = 16 if call == "fp8" or "rotate" in traits else 8 if backend.name == "hopper" else 1

@@ -73,7 +73,7 @@ STEPS = {
     "dense long": (functools.partial(_dense, keys=1031), [], [FORWARD, KEYS]),
     "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
-    "mask and bias": (_with_pair_options, ["mask", "bias"], [FORWARD, BIAS]),
+    "mask and bias": (_with_pair_options, [], [FORWARD, BIAS]),
     "packed": (_packed, [], [TABLE, FORWARD, KEYS]),
     "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
     "cached": (_cached, [], DECODE),

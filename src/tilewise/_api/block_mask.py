@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tilewise._api.flex import traced
 from tilewise._flex_ops import survey
-from tilewise._kernels.pytorch.functions import FULL, HIDDEN, PARTIAL
 from tilewise._mods.program import ALL_SEEN
-from tilewise._problem import MAX_LENGTH
+from tilewise._problem import FULL, HIDDEN, MAX_LENGTH, PARTIAL
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

@@ -3,7 +3,7 @@
 A plan may keep shapes and strides, but no tensor of the call that it was made for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ Forward = Callable[[Tensors], tuple[Tensor, Tensor | None]]
 Backward = Callable[[Tensors, Saved], Gradients]
 Append = Callable[[Tensors, NewTokens], Tensor]
 Quantize = Callable[[Tensor], tuple[Tensor, Tensor]]
+# From the tensors that a mask function reads, the kind of each block: (batch, heads, query blocks, key blocks), uint8.
+Survey = Callable[[Sequence[Tensor]], Tensor]
 
 
 class BuildError(RuntimeError):

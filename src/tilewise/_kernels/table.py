@@ -141,6 +141,16 @@ def quantize_planner(device: torch.device) -> Callable[..., Any]:
     return plan_quantize
 
 
+def survey_planner(device: torch.device) -> Callable[..., Any]:
+    if _compiles_for(device, capability=80):
+        from tilewise._kernels.shared.kinds import plan_survey as plan_kernel
+
+        return plan_kernel
+    from tilewise._kernels.pytorch.survey import plan_survey
+
+    return plan_survey
+
+
 def _compiles_for(device: torch.device, capability: int) -> bool:
     if isinstance(load_backend("triton"), str):
         return False

@@ -14,7 +14,7 @@ from tilewise._kernels.shared.band import Band, first_seen, last_seen
 from tilewise._kernels.shared.dropout_draws import draw
 from tilewise._kernels.shared.extents import Span
 from tilewise._kernels.shared.integers import clamp
-from tilewise._kernels.shared.masks import WORDS_PER_ROW, passes_masks
+from tilewise._kernels.shared.masks import WORDS_PER_ROW, passes_masks, words_of
 from tilewise._kernels.shared.rule import Rule, from_base_e, in_base_2, plus_bias, scaled_by
 from tilewise._kernels.shared.statistics import INFINITY
 from tilewise._kernels.shared.versions import given
@@ -26,7 +26,7 @@ FUSED_LIMIT = gl.constexpr(2.0**13)
 
 
 class Rows(NamedTuple):
-    """The rows of one warpgroup, from `first` on, in one head. `list_number` names their tile's list, if it has one."""
+    """The rows of one warpgroup, from `first` on, in one head."""
 
     sequence: Any
     head: Any
@@ -35,7 +35,6 @@ class Rows(NamedTuple):
     band: Band
     first: Any
     factor: Any
-    list_number: Any
 
 
 class Fetched(NamedTuple):
@@ -69,8 +68,7 @@ def fetch(rule: Rule, rows: Rows, block: Block, bias: gl.tuple, like: gl.tensor,
     bits: gl.tuple = ()
     if rule.masks.bits is not None:
         like = lane_sums_of(like)
-        patch = rows.list_number.to(gl.int64) * rule.masks.lists.capacity + block.place
-        words = rule.masks.bits + (patch * config.tile_rows + rows.first % config.tile_rows) * WORDS_PER_ROW
+        words = words_of(rule.masks, block, config) + (rows.first & (config.tile_rows - 1)) * WORDS_PER_ROW
         words += row_numbers(like)[:, None] * WORDS_PER_ROW + column_numbers(like)[None, :]
         bits = (gl.load(words, block.masked, -1),)
     factor = scaled_by(rows.factor, rule.k_scale, rows.sequence, rows.kv_head, block.number * config.block_columns)

@@ -10,12 +10,12 @@ import triton.language as tl
 
 from tilewise._kernels.shared.band import band_of_keys, in_band
 from tilewise._kernels.shared.extents import Shape, Span
-from tilewise._kernels.shared.masks import passes_masks
+from tilewise._kernels.shared.masks import WORDS_PER_ROW, passes_masks, words_of
 from tilewise._kernels.shared.rule import Rule, from_base_e, in_base_2, plus_bias
 from tilewise._kernels.shared.statistics import INFINITY, LOG2_E
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, across, address
-from tilewise._kernels.shared.walks import Walk, band_walk, narrowed, stored_walk
+from tilewise._kernels.shared.walks import Block, Walk, band_walk, narrowed, stored_walk
 
 
 class Queries(NamedTuple):
@@ -60,7 +60,7 @@ def score_block(
     shape: Shape,
     queries: Queries,
     keys: tl.tensor,
-    first_column: tl.tensor,
+    block: Block,
     config: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple:
@@ -80,12 +80,24 @@ def score_block(
         scores = plus_bias(scores, 1.0, _load_pairs(rule.bias, queries, keys, config.bias_by_row, MASKED))
     if given(rule.masks.dense):
         scores = tl.where(_load_pairs(rule.masks.dense, queries, keys, config.mask_by_row, MASKED), scores, -INFINITY)
-    if MASKED:
+    if MASKED and rule.masks.bits is not None:
+        scores = tl.where(_bits_of(rule, block, config), scores, -INFINITY)
+    elif MASKED:
         seen = in_band(band_of_keys(shape, span), queries.rows, keys)
         if rule.masks.lists is not None:
+            first_column = block.number * config.block_columns
             seen &= passes_masks(rule.masks, sequence, head, real_rows, real_keys, first_column, config)
         scores = tl.where(seen, scores, -INFINITY)
     return scores, slope
+
+
+@triton.jit
+def _bits_of(rule: Rule, block: Block, config: tl.constexpr) -> tl.tensor:
+    """Which pairs of a masked block are seen. Of each run of 8 columns, a word has two neighbours."""
+    rows, word = tl.arange(0, config.tile_rows)[:, None], tl.arange(0, WORDS_PER_ROW)[None, :]
+    words = tl.load(words_of(rule.masks, block, config) + rows * WORDS_PER_ROW + word)
+    bit = 2 * tl.arange(0, config.block_columns // 8)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
+    return ((words[:, None, :, None] >> bit) & 1).reshape([config.tile_rows, config.block_columns]) != 0
 
 
 @triton.jit

@@ -55,7 +55,8 @@ def attend(
     WEIGHTS: tl.constexpr = tl.float32 if q_tile.dtype.is_fp32() else tl.float16 if VALUES.is_fp8() else VALUES
     for MASKED in tl.static_range(2):
         for step in range(run_length(walk, MASKED)):
-            first_key = block_in_run(walk, step, MASKED) * config.keys
+            block = block_in_run(walk, step, MASKED)
+            first_key = block.number * config.keys
             keys = first_key + tl.arange(0, config.keys)[None, :]
             span, pages = queries.span, source.pages
             k_tile = load_keys(
@@ -65,7 +66,7 @@ def attend(
                 k_tile = k_tile.to(q_tile.dtype)
             products = tl.dot(q_tile, k_tile.T, input_precision=config.precision)
             scaled = products * scaled_by(factor, rule.k_scale, queries.sequence, kv_head, first_key)
-            scores, _ = score_block(scaled, rule, shape, queries, keys, first_key, config, MASKED)
+            scores, _ = score_block(scaled, rule, shape, queries, keys, block, config, MASKED)
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             weights, correction = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)

@@ -148,7 +148,7 @@ def configure(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Confi
         if kernel == "key_sweep"
         else Patch(tile.rows, tile.keys, by_keys=False)
     )
-    masks = plan_masks(problem, tensors, patch, "direct")
+    masks = plan_masks(problem, tensors, patch, lists_dense=False, reads_bits=True)
     return _config(problem, tensors, tile.rows, tile.keys, masks.traits), options, masks
 
 
@@ -162,7 +162,8 @@ def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Conf
     rows = min(max(triton.next_power_of_2(few * problem.group), least_rows), most_rows)
     keys = min(max(tile.block_bytes // (width * (4 if float32 else tensors.k.element_size())), 16), tile.most_keys)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    masks = plan_masks(problem, tensors, Patch(MOST_DECODED, keys, by_keys=False), "direct", problem.group)
+    patch = Patch(MOST_DECODED, keys, by_keys=False)
+    masks = plan_masks(problem, tensors, patch, lists_dense=False, reads_bits=False, heads_together=problem.group)
     return _config(problem, tensors, rows, keys, masks.traits), options, masks, tile.programs_per_processor
 
 

@@ -8,11 +8,9 @@ from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
 from tilewise._mods.evaluate import evaluate, inside
-from tilewise._problem import BlockLists, Problem, Wanted
+from tilewise._problem import FULL, HIDDEN, PARTIAL, BlockLists, Problem, Wanted
 
 PullBack = Callable[[Tensor], Tensor]
-
-HIDDEN, PARTIAL, FULL = range(3)
 
 
 class ScoreFunction:

@@ -5,18 +5,17 @@ Bounds on each value over a whole block decide most blocks. Only the others are 
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewise._kernels.pytorch.functions import FULL, PARTIAL
+from tilewise._kernels import Survey
 from tilewise._mods.evaluate import evaluate, evaluate_node, load
 from tilewise._mods.intervals import Arithmetic, Interval, interval_of, trusted, whole_range
 from tilewise._mods.program import Node, parse
-
-Survey = Callable[[Sequence[Tensor]], Tensor]
+from tilewise._problem import FULL, PARTIAL
 
 _AT_ONCE = 1 << 18
 

@@ -9,18 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewise._kernels import Survey
 from tilewise._kernels.shared.integers import padded
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.masks import FULL, HIDDEN, NO_MASKS, PARTIAL, Kinds, Masks, MaskTraits, passes_masks
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, across, address, plain_strides_of
 from tilewise._mods.emit import kernel_functions
+from tilewise._mods.program import parse
 from tilewise._problem import BlockLists
 
 _AT_ONCE = tl.constexpr(256)
 _LARGEST_PIECE = 128
-
-Survey = Callable[[Masks], Tensor]
 
 
 class Grid(NamedTuple):
@@ -96,9 +96,13 @@ def _mark(row: tl.tensor, listed: Listed, place: tl.tuple, grid: Grid, KIND: tl.
         tl.store(row + blocks, KIND, (blocks >= 0) & (blocks < grid.key_blocks))
 
 
-def plan_looking(sizes: Sequence[int], block_size: tuple[int, int], traits: MaskTraits, device: torch.device) -> Survey:
+def plan_looking(
+    sizes: Sequence[int], block_size: tuple[int, int], traits: MaskTraits, device: torch.device
+) -> Callable[[Masks], Tensor]:
     """The map of a dense mask, or of a mask function, over (batch, heads, queries, keys)."""
     grid, launch = grid_of(sizes, block_size), Launch(survey_kernel, device, num_warps=8)
+    if math.prod(grid) >= 1 << 31:
+        raise ValueError(f"the mask has {math.prod(grid)} blocks, and the limit is 2^31; use a larger BLOCK_SIZE")
     rows = min(padded(block_size[0]), _LARGEST_PIECE) if traits.mask_by_row else 1
     piece = MaskTraits(
         **vars(traits) | {"tile_rows": rows, "block_columns": min(padded(block_size[1]), _LARGEST_PIECE)}
@@ -113,13 +117,14 @@ def plan_looking(sizes: Sequence[int], block_size: tuple[int, int], traits: Mask
 
 
 def plan_survey(
-    program: str, captured: Sequence[Tensor], sizes: Sequence[int], block_size: tuple[int, int], device: torch.device
-) -> Callable[[Sequence[Tensor]], Tensor]:
-    """The map of a mask function, from the tensors that it reads."""
-    functions = kernel_functions(program, captured, sizes)
+    program: str, captured: Sequence[Tensor], sizes: Sequence[int], block_size: Sequence[int], device: torch.device
+) -> Survey:
+    """The map of a mask function. Batch rows and heads that it cannot tell apart are looked at once."""
+    functions, read = kernel_functions(program, captured, sizes), parse(program)[-1].varies
     traits = MaskTraits(0, 0, by_keys=False, mask_by_row=True, mask_function=functions.function)
-    look = plan_looking(sizes, block_size, traits, device)
-    return lambda captured: look(NO_MASKS._replace(reads=functions.arguments(captured)))
+    distinct = (sizes[0] if "b" in read else 1, sizes[1] if "h" in read else 1, *sizes[2:])
+    look = plan_looking(distinct, (block_size[0], block_size[1]), traits, device)
+    return lambda captured: look(NO_MASKS._replace(reads=functions.arguments(captured))).expand(*sizes[:2], -1, -1)
 
 
 @triton.jit

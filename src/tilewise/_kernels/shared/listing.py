@@ -6,7 +6,7 @@ kernel is the same for every mask, and heads that share a mask share the work of
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,9 +29,20 @@ from tilewise._kernels.shared.masks import (
     Patch,
     is_masked,
     passes_masks,
+    words_of,
 )
 from tilewise._kernels.shared.views import View, address, strides_of, varies_by_row
-from tilewise._kernels.shared.walks import LIST_EXTRA, LIST_HEADER, Lists, band_walk, list_counts, list_entries
+from tilewise._kernels.shared.walks import (
+    LIST_EXTRA,
+    LIST_HEADER,
+    Lists,
+    band_walk,
+    block_in_run,
+    list_counts,
+    list_entries,
+    list_walk,
+    run_length,
+)
 from tilewise._mods.emit import kernel_functions
 from tilewise._mods.program import parse
 from tilewise._problem import UNLIMITED, Problem, Tensors
@@ -40,9 +51,6 @@ _AT_ONCE = tl.constexpr(128)
 # Bits have room for every block to be partial. Past this and q's own size, the kernel evaluates the mask itself.
 _BYTES_FOR_BITS = 32 << 20
 _BIT_PROGRAMS_PER_PROCESSOR = 8
-
-# "direct" walks the band and asks the mask in every block, but a block mask always has its lists.
-Way = Literal["direct", "bits"]
 
 
 class PlannedMasks(NamedTuple):
@@ -60,21 +68,26 @@ class ListGrid(NamedTuple):
     tiles: Any
 
 
-def plan_masks(problem: Problem, tensors: Tensors, patch: Patch, way: Way, heads_together: int = 1) -> PlannedMasks:
-    """`heads_together` is the count of heads whose rows share a tile."""
+def plan_masks(
+    problem: Problem, tensors: Tensors, patch: Patch, *, lists_dense: bool, reads_bits: bool, heads_together: int = 1
+) -> PlannedMasks:
+    """Unless a kernel `lists_dense` masks, it walks the band under one, and asks it in every block.
+
+    `heads_together` is the count of heads whose rows share a tile.
+    """
     if not is_masked(tensors):
         return PlannedMasks(lambda tensors: NO_MASKS, MaskTraits(**asdict(patch)))
     source = (
         _dense_source(problem, tensors, patch) if tensors.mask is not None else _block_source(problem, tensors, patch)
     )
-    if way == "direct" and tensors.mask is not None:
+    if not lists_dense and tensors.mask is not None:
         return PlannedMasks(source.masks, source.traits)
 
     held, streamed = (problem.k_length, problem.q_length) if patch.by_keys else (problem.q_length, problem.k_length)
     tiles, capacity = triton.cdiv(held, patch.tile_rows), triton.cdiv(streamed, patch.block_columns)
     words_per_head = tiles * capacity * patch.tile_rows * WORDS_PER_ROW.value
     sequences, heads = source.distinct
-    with_bits = way == "bits" and 4 * sequences * heads * words_per_head <= max(_BYTES_FOR_BITS, tensors.q.nbytes)
+    with_bits = reads_bits and 4 * sequences * heads * words_per_head <= max(_BYTES_FOR_BITS, tensors.q.nbytes)
     if not with_bits:
         sequences, heads = source.grid[:2]
     grid = ListGrid(triton.cdiv(heads, heads_together), heads_together if heads > 1 else 1, tiles)
@@ -92,7 +105,8 @@ def plan_masks(problem: Problem, tensors: Tensors, patch: Patch, way: Way, heads
         if not with_bits:
             return Masks(masks.dense, masks.kinds, masks.reads, lists, None)
         bits = torch.empty(sequences * heads * words_per_head, dtype=torch.int32, device=device)
-        write_bits(count * programs_per_list, bits, lists, masks, grid, shape, programs_per_list, source.traits)
+        masks = Masks(masks.dense, masks.kinds, masks.reads, lists, bits)
+        write_bits(count * programs_per_list, masks, grid, shape, programs_per_list, source.traits)
         return Masks(None, None, None, lists, bits)
 
     return PlannedMasks(make, MaskTraits(**asdict(patch)) if with_bits else source.traits, True, heads > 1)
@@ -207,23 +221,16 @@ def _kinds_under(
 
 
 @triton.jit
-def bits_kernel(
-    bits: tl.tensor,
-    lists: Lists,
-    masks: Masks,
-    grid: ListGrid,
-    shape: Shape,
-    programs_per_list: tl.tensor,
-    traits: tl.constexpr,
-) -> None:
+def bits_kernel(masks: Masks, grid: ListGrid, shape: Shape, programs_per_list: tl.tensor, traits: tl.constexpr) -> None:
     """Which pairs of each masked block are seen. Bit i of a word is the i-th column that its lane holds."""
     number = tl.program_id(0) // programs_per_list
     tile, lane = _tile_of_list(number, grid, shape, traits), tl.arange(0, 2 * WORDS_PER_ROW)[None, :]
     rows = tile.first_row + tl.arange(0, traits.tile_rows)[:, None]
     real_rows = tl.minimum(rows, tile.row_count - 1)
-    whole, every = list_counts(lists, number)
-    for place in range(whole + tl.program_id(0) % programs_per_list, every, programs_per_list):
-        first_column = tl.load(list_entries(lists, number) + place) * traits.block_columns
+    walk = list_walk(masks.lists, number, list_counts(masks.lists, number))
+    for step in range(tl.program_id(0) % programs_per_list, run_length(walk, MASKED=True), programs_per_list):
+        block = block_in_run(walk, step, MASKED=True)
+        first_column = block.number * traits.block_columns
         by_column = tl.zeros([traits.tile_rows, 2 * WORDS_PER_ROW], tl.int32)
         for run in tl.static_range(traits.block_columns // 8):
             columns = first_column + 8 * run + lane
@@ -233,6 +240,5 @@ def bits_kernel(
             by_column |= (seen & in_band(tile.band, rows, columns)).to(tl.int32) << (2 * run)
         by_column = tl.where(rows < tile.row_count, by_column << (lane & 1), 0)
         words = tl.sum(by_column.reshape([traits.tile_rows, WORDS_PER_ROW, 2]), 2)
-        first_word = (number.to(tl.int64) * lists.capacity + place) * (traits.tile_rows * WORDS_PER_ROW)
         offsets = tl.arange(0, traits.tile_rows)[:, None] * WORDS_PER_ROW + tl.arange(0, WORDS_PER_ROW)[None, :]
-        tl.store(bits + first_word + offsets, words)
+        tl.store(words_of(masks, block, traits) + offsets, words)

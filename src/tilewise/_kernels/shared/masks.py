@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewise import _problem
 from tilewise._kernels.shared.integers import quotient
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, across, address
+from tilewise._kernels.shared.walks import Block
 from tilewise._problem import Tensors
 
-# What a mask does to a block of pairs.
-HIDDEN, PARTIAL, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+HIDDEN, PARTIAL, FULL = map(tl.constexpr, (_problem.HIDDEN, _problem.PARTIAL, _problem.FULL))
 # A row of a block's bits has a word for each of the four lanes that hold its scores.
 WORDS_PER_ROW = tl.constexpr(4)
 
@@ -62,6 +63,12 @@ class MaskTraits(Patch):
 
 def is_masked(tensors: Tensors) -> bool:
     return tensors.mask is not None or (tensors.captured is not None and tensors.captured.lists is not None)
+
+
+@triton.jit
+def words_of(masks: Masks, block: Block, traits: tl.constexpr) -> tl.tensor:
+    """Where the bits of a masked block start."""
+    return masks.bits + block.patch * (traits.tile_rows * WORDS_PER_ROW)
 
 
 @triton.jit

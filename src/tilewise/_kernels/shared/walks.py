@@ -20,7 +20,7 @@ LIST_EXTRA = tl.constexpr(LIST_HEADER.value + 1)
 class Walk(NamedTuple):
     """The places in [start, stop). Those in [whole_start, whole_stop) need no mask.
 
-    `entries` is empty along a band, and otherwise holds a pointer to the list's first block.
+    `entries` is empty along a band, and otherwise holds a pointer to the list's first block, and that block's `patch`.
     """
 
     start: Any
@@ -31,9 +31,12 @@ class Walk(NamedTuple):
 
 
 class Block(NamedTuple):
+    """`patch` counts the places of all lists, and so says where a block's bits lie."""
+
     number: Any
     place: Any
     masked: Any
+    patch: Any
 
 
 class Cursor(NamedTuple):
@@ -83,7 +86,8 @@ def list_counts(lists: Lists, number: tl.tensor) -> tuple:
 @triton.jit
 def list_walk(lists: Lists, number: tl.tensor, counts: tl.tuple) -> Walk:
     """A list has its whole blocks first."""
-    return Walk(number * 0, number * 0, counts[0], counts[1], (list_entries(lists, number),))
+    entries = list_entries(lists, number), number.to(tl.int64) * lists.capacity
+    return Walk(number * 0, number * 0, counts[0], counts[1], entries)
 
 
 @triton.jit
@@ -126,7 +130,8 @@ def cursor_at(walk: Walk, place: tl.tensor) -> Cursor:
 @triton.jit
 def upcoming_block(cursor: Cursor) -> Block:
     masked = (cursor.place >= cursor.walk.whole_stop) | (cursor.place < cursor.walk.whole_start)
-    return Block(cursor.upcoming, cursor.place, masked)
+    patch = cursor.walk.entries[1] + cursor.place if len(cursor.walk.entries) > 0 else cursor.place
+    return Block(cursor.upcoming, cursor.place, masked, patch)
 
 
 @triton.jit
@@ -148,10 +153,10 @@ def run_length(walk: Walk, MASKED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def block_in_run(walk: Walk, step: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+def block_in_run(walk: Walk, step: tl.tensor, MASKED: tl.constexpr) -> Block:
     if MASKED:
         place = walk.start + step
         place += tl.where(place >= walk.whole_start, walk.whole_stop - walk.whole_start, 0)
     else:
         place = walk.whole_start + step
-    return block_at(walk, place)
+    return upcoming_block(cursor_at(walk, place))

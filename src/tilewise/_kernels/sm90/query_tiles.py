@@ -69,7 +69,7 @@ def share_of(work: Work, letter: Letter, rule: Rule, GROUP: gl.constexpr, config
         walk = band_walk(band, first, first + ROWS - 1, config.keys)
         walk = narrowed(walk, loaded.start, gl.where(first < 0, loaded.start, loaded.stop))
     kv_head, factor = tile.head // work.shape.group, factor_of_queries(rule, tile.sequence, tile.head, first)
-    rows = Rows(tile.sequence, tile.head, kv_head, tile.span, band, first, factor, list_of(work, tile, config))
+    rows = Rows(tile.sequence, tile.head, kv_head, tile.span, band, first, factor)
     return Share(rows, walk, loaded.stop - walk.stop, block_count(loaded))
 
 

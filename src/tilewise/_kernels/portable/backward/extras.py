@@ -17,7 +17,7 @@ from tilewise._kernels.shared.extents import Shape, dense_span
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rule import Rule, score_functions
 from tilewise._kernels.shared.views import View, across, address, strides_of
-from tilewise._kernels.shared.walks import band_walk, block_at
+from tilewise._kernels.shared.walks import band_walk, block_in_run, cursor_at, run_length, upcoming_block
 from tilewise._problem import Problem, Saved, Tensors, Wanted
 
 Extra = Callable[[Tensors, Saved, Tensor], tuple[Tensor | None, ...]]
@@ -79,12 +79,14 @@ def bias_kernel(d_bias: View, sizes: Sizes, inputs: Inputs, shape: Shape, rule: 
         span = dense_span(shape, sequence)
         queries = Queries(sequence, span, head, first_row + tl.arange(0, config.rows)[:, None])
         walk = band_walk(band_of_keys(shape, span), first_row, first_row + config.rows - 1, config.keys)
-        for block in range(tl.maximum(walk.start, own_keys), tl.minimum(walk.stop, own_keys + key_count)):
-            first_key = block * config.keys
+        for place in range(tl.maximum(walk.start, own_keys), tl.minimum(walk.stop, own_keys + key_count)):
+            block = upcoming_block(cursor_at(walk, place))
+            first_key = block.number * config.keys
             query_side = load_query_side(inputs, shape, span, head, first_row, config, MASKED=True)
             key_side = load_key_side(inputs, span, head // shape.group, first_key, config, MASKED=True)
             keys = first_key + tl.arange(0, config.keys)[None, :]
-            total += tile_gradients(query_side, key_side, queries, keys, first_key, rule, shape, config, True).d_scores
+            found = tile_gradients(query_side, key_side, queries, keys, block, rule, shape, config, MASKED=True)
+            total += found.d_scores
     if sizes.rows == 1:
         total = tl.broadcast_to(tl.sum(total, 0)[None, :], total.shape)
     if sizes.keys == 1:
@@ -141,22 +143,31 @@ def captured_kernel(
     queries = Queries(sequence, span, head, first_row + tl.arange(0, config.rows)[:, None])
     query_side = load_query_side(inputs, shape, span, head, first_row, config, MASKED=True)
     walk, size = walk_of_queries(queries, first_row, rule, shape, config), 0.0
-    for place in range(walk.start, walk.stop):
-        first_key = block_at(walk, place) * config.keys
-        key_side = load_key_side(inputs, span, head // shape.group, first_key, config, MASKED=True)
-        keys = first_key + tl.arange(0, config.keys)[None, :]
-        found = tile_gradients(query_side, key_side, queries, keys, first_key, rule, shape, config, MASKED=True)
-        rows, keys = positions_inside(queries, keys, MASKED=True)
-        terms = scattering.function(found.d_scores, found.scaled, sequence, head, rows, keys, rule.reads)
-        for index in tl.static_range(len(targets)):
-            offsets, values = _summed_where_alike(terms[2 * index], terms[2 * index + 1])
-            if scattering.measures:
-                size += tl.sum(tl.abs(values))
-            else:
-                counted = values if unit is None else tl.floor(values / tl.load(unit) + 0.5).to(tl.int64)
-                tl.atomic_add(targets[index] + offsets, counted, values != 0, sem="relaxed")
+    for MASKED in tl.static_range(2):
+        for step in range(run_length(walk, MASKED)):
+            block = block_in_run(walk, step, MASKED)
+            key_side = load_key_side(inputs, span, head // shape.group, block.number * config.keys, config, MASKED)
+            keys = block.number * config.keys + tl.arange(0, config.keys)[None, :]
+            found = tile_gradients(query_side, key_side, queries, keys, block, rule, shape, config, MASKED)
+            rows, keys = positions_inside(queries, keys, MASKED)
+            terms = scattering.function(found.d_scores, found.scaled, sequence, head, rows, keys, rule.reads)
+            size += _add_terms(terms, targets, unit, scattering.measures)
     if scattering.measures:
         tl.store(unit + tl.program_id(0), size)
+
+
+@triton.jit
+def _add_terms(terms: tl.tuple, targets: tl.tuple, unit: tl.tensor, MEASURES: tl.constexpr) -> tl.tensor:
+    """`terms` has offsets and values for each target. With MEASURES it adds none, and returns their summed sizes."""
+    size = 0.0
+    for index in tl.static_range(len(targets)):
+        offsets, values = _summed_where_alike(terms[2 * index], terms[2 * index + 1])
+        if MEASURES:
+            size += tl.sum(tl.abs(values))
+        else:
+            counted = values if unit is None else tl.floor(values / tl.load(unit) + 0.5).to(tl.int64)
+            tl.atomic_add(targets[index] + offsets, counted, values != 0, sem="relaxed")
+    return size
 
 
 @triton.jit

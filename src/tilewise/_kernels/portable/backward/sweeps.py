@@ -19,7 +19,7 @@ from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule, ticket_count, tile_of
 from tilewise._kernels.shared.statistics import Stats, load_stats, row_index
 from tilewise._kernels.shared.views import View
-from tilewise._kernels.shared.walks import Walk, band_walk, block_in_run, run_length, stored_walk
+from tilewise._kernels.shared.walks import Block, Walk, band_walk, block_in_run, run_length, stored_walk
 
 
 class Inputs(NamedTuple):
@@ -74,7 +74,7 @@ def tile_gradients(
     key_side: tl.tuple,
     queries: Queries,
     keys: tl.tensor,
-    first_column: tl.tensor,
+    block: Block,
     rule: Rule,
     shape: Shape,
     config: tl.constexpr,
@@ -91,7 +91,7 @@ def tile_gradients(
         d_weights = tl.dot(d_out_tile, v_tile.T, input_precision=config.precision)
         rounded, remainder, delta = stats[0][:, None], stats[1][:, None], stats[2][:, None]
     scaled = products * rule.factor
-    scores, slope = score_block(scaled, rule, shape, queries, keys, first_column, config, MASKED)
+    scores, slope = score_block(scaled, rule, shape, queries, keys, block, config, MASKED)
     weights = tl.exp2((scores - rounded) - remainder)
     dropped = weights
     if rule.dropout is not None:
@@ -128,12 +128,11 @@ def key_sweep_kernel(
         hidden = hides_all(rule, Queries(sequence, span, head, first_key), keys, config)
         for MASKED in tl.static_range(2):
             for step in range(tl.where(hidden, 0, run_length(walk, MASKED))):
-                first_row = block_in_run(walk, step, MASKED) * config.rows
+                block = block_in_run(walk, step, MASKED)
+                first_row = block.number * config.rows
                 queries = Queries(sequence, span, head, first_row + tl.arange(0, config.rows)[None, :])
                 query_side = load_query_side(inputs, shape, span, head, first_row, config, MASKED)
-                found = tile_gradients(
-                    query_side, key_side, queries, keys[:, None], first_row, rule, shape, config, MASKED
-                )
+                found = tile_gradients(query_side, key_side, queries, keys[:, None], block, rule, shape, config, MASKED)
                 q_tile, d_out_tile = query_side[0], query_side[1]
                 dv_tile = plus_product(dv_tile, found.weights.to(q_tile.dtype), d_out_tile, config)
                 dk_tile = plus_product(dk_tile, found.d_products.to(q_tile.dtype), q_tile, config)
@@ -159,10 +158,11 @@ def query_sweep_kernel(
     dq_tile = tl.zeros([config.rows, config.qk_width], tl.float32)
     for MASKED in tl.static_range(2):
         for step in range(run_length(walk, MASKED)):
-            first_key = block_in_run(walk, step, MASKED) * config.keys
+            block = block_in_run(walk, step, MASKED)
+            first_key = block.number * config.keys
             keys = first_key + tl.arange(0, config.keys)[None, :]
             key_side = load_key_side(inputs, span, head // shape.group, first_key, config, MASKED)
-            found = tile_gradients(query_side, key_side, queries, keys, first_key, rule, shape, config, MASKED)
+            found = tile_gradients(query_side, key_side, queries, keys, block, rule, shape, config, MASKED)
             dq_tile = plus_product(dq_tile, found.d_products.to(key_side[0].dtype), key_side[0], config)
     dq_rows = run_of_rows(dq, span.q_row, head, span.q_start + first_row, config.rows)
     store_rows(dq, dq_rows, rows < span.q_length, dq_tile * rule.scale, config.qk_dim)

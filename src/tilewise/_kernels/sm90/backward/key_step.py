@@ -130,7 +130,7 @@ def start_dq(of: Step, during: Step, sweep: Sweep, HALF: gl.constexpr) -> gl.bas
 
 @gluon.jit
 def _of_head(rows: Rows, head: gl.tensor) -> Rows:
-    return Rows(rows.sequence, head, rows.kv_head, rows.span, rows.band, rows.first, rows.factor, rows.list_number)
+    return Rows(rows.sequence, head, rows.kv_head, rows.span, rows.band, rows.first, rows.factor)
 
 
 @gluon.jit

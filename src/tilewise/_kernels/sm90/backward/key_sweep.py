@@ -28,7 +28,7 @@ from tilewise._kernels.sm90.backward import addends, dq_exchange
 from tilewise._kernels.sm90.backward.dq_exchange import Exchange
 from tilewise._kernels.sm90.backward.key_loader import Feeds, Stream, load_key_tiles
 from tilewise._kernels.sm90.backward.key_step import Step, Sweep, makes_dk, makes_dv, start_dq, take_step
-from tilewise._kernels.sm90.backward.key_tiles import Course, advance, course_of, list_of
+from tilewise._kernels.sm90.backward.key_tiles import Course, advance, course_of
 from tilewise._kernels.sm90.products import ROWS, blank
 from tilewise._kernels.sm90.stores import store_rows
 
@@ -121,7 +121,7 @@ def _worker(
 def _own_rows(work: Work, tile: Tile, rule: Rule, HALF: gl.constexpr, config: gl.constexpr) -> Rows:
     """Each step puts its own head in. The key head serves only FP8's scales, which have no backward pass."""
     band, first_key = band_of_queries(work.shape, tile.span), tile.rank * config.keys + HALF * ROWS % config.keys
-    return Rows(tile.sequence, tile.head, tile.head, tile.span, band, first_key, rule.factor, list_of(work, tile))
+    return Rows(tile.sequence, tile.head, tile.head, tile.span, band, first_key, rule.factor)
 
 
 @gluon.jit

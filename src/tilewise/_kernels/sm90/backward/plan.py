@@ -109,7 +109,7 @@ def _plan_key_sweep(
     problem: Problem, tensors: Tensors, saved: Saved, sum_outline: Tensor | None
 ) -> Callable[[Tensors, Saved, Tensor, Tensor | None], tuple[Tensor, Tensor]]:
     sizes = KEY_SWEEP[table_width(problem)]
-    masks = plan_masks(problem, tensors, sizes.patch, "bits")
+    masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = key_sweep_config(problem, tensors, sizes, masks.traits)
     gradients = KeyGradients(problem, tensors, config.keys, masks.lists_by_head)
     geometries = _geometries(problem, _inputs(tensors, saved), config.rows, config.keys, config)
@@ -136,7 +136,7 @@ def _plan_query_sweep(
     problem: Problem, tensors: Tensors, saved: Saved
 ) -> Callable[[Tensors, Saved, Tensor, Tensor], Tensor]:
     sizes = (QUERY_SWEEP if stageable_bias(problem, tensors) is None else QUERY_SWEEP_WITH_BIAS)[table_width(problem)]
-    masks = plan_masks(problem, tensors, sizes.patch, "bits")
+    masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = query_sweep_config(problem, tensors, sizes, masks.traits)
     geometries = _geometries(problem, _inputs(tensors, saved), 64, config.keys, config)
     slides, dq_strides = tuple(geometry.slide for geometry in geometries), strides_of(outline_of(tensors.q))

@@ -77,7 +77,7 @@ def _fill_by(planned: _Planned, uncompiled: list[_Planned]) -> Fill:
 
 
 def _short(problem: Problem, tensors: Tensors) -> _Planned:
-    masks = plan_masks(problem, tensors, SHORT.patch, "direct")
+    masks = plan_masks(problem, tensors, SHORT.patch, lists_dense=False, reads_bits=False)
     config = short_config(problem, tensors, masks.traits)
     q, k = Geometry(tensors.q, 64, config.qk_width, False), Geometry(tensors.k, config.keys, config.qk_width, False)
     v = Geometry(tensors.v, config.keys, config.v_width, False)
@@ -94,7 +94,7 @@ def _short(problem: Problem, tensors: Tensors) -> _Planned:
 
 def _persistent(problem: Problem, tensors: Tensors, few: int) -> _Planned:
     sizes, outline = forward_sizes(problem, tensors), outline_of(tensors.q, problem.v_dim, problem.out_dtype)
-    masks = plan_masks(problem, tensors, sizes.patch, "bits")
+    masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = forward_config(problem, tensors, sizes, masks.traits)
 
     def streamed(tensor: Tensor, width: int) -> Geometry:

@@ -101,4 +101,4 @@ def _own_rows(shape: Shape, rule: Rule) -> Rows:
     sequence, rank = quotient(flat_head, shape.heads), gl.program_id(0) - flat_head * tiles
     head, first, span = flat_head - sequence * shape.heads, (tiles - 1 - rank) * ROWS, dense_span(shape, sequence)
     factor = factor_of_queries(rule, sequence, head, first)
-    return Rows(sequence, head, quotient(head, shape.group), span, band_of_keys(shape, span), first, factor, rank * 0)
+    return Rows(sequence, head, quotient(head, shape.group), span, band_of_keys(shape, span), first, factor)
