@@ -104,6 +104,9 @@ class Pointer:
     def __add__(self, other):
         return Pointer(self.elements, self.offsets + raw(other))
 
+    def __sub__(self, other):
+        return self + -other
+
     def __getitem__(self, index):
         return Pointer(self.elements, self.offsets[index])
 
