@@ -1,7 +1,7 @@
 """Steps that the public calls share. They run on every call and under torch.compile, so they stay cheap."""
 
 import numbers
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,49 +13,116 @@ BackendName = Literal["hopper", "triton", "torch"]
 
 DENSE = "(batch, heads, seq, dim)"
 PACKED = "(tokens, heads, dim)"
+FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def check_rank(name: str, tensor: Any, layout: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor of shape {layout}")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        refuse_layout(name, tensor)
     if tensor.ndim != (3 if layout == PACKED else 4):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {layout}")
 
 
+def refuse_layout(name: str, tensor: Tensor) -> NoReturn:
+    if tensor.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor; pad it, or pass its values and offsets to tilewise.varlen_attention"
+        )
+    raise TypeError(f"{name} has the layout {tensor.layout}; make it an ordinary tensor with to_dense()")
+
+
+def required_tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is {'None' if value is None else 'a ' + type(value).__name__}; it must be a tensor")
+    if value.is_nested or value.layout is not torch.strided:
+        refuse_layout(name, value)
+    return value
+
+
 def optional_tensor(name: str, value: Any) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
-    raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    return None if value is None else required_tensor(name, value)
 
 
 def index_tensor(name: str, value: Any) -> Tensor | None:
-    tensor = optional_tensor(name, value)
-    return None if tensor is None else tensor.contiguous()
+    return None if value is None else required_tensor(name, value).contiguous()
+
+
+def _held_by(name: str, value: Any) -> Any:
+    """The Python value in a NumPy scalar, or in a tensor or an array of no dimensions. Anything else stays as it is."""
+    if getattr(value, "ndim", None) != 0:
+        return value
+    if isinstance(value, Tensor):
+        if value.is_meta:
+            raise ValueError(f"{name} is a meta tensor, which holds no value; pass a Python number")
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient, which is not computed; detach it")
+    return value.item()
 
 
 def optional_float(name: str, value: Any) -> float | None:
-    if value is None or isinstance(value, float):
+    """Like `integer` and `flag`, it gives the built-in type: plans are found by equality, and 1 == 1.0 == True."""
+    if value is None or type(value) is float:
         return value
-    if isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
-        return float(value)
-    raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number")
+    number = _held_by(name, value)
+    if not isinstance(number, (int, float, numbers.Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be one real number")
+    try:
+        return float(number)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float; use a smaller number") from None
+
+
+def integer(name: str, value: Any, wanted: str = "an int") -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    number = _held_by(name, value)
+    if not isinstance(number, (int, numbers.Integral)):
+        raise TypeError(f"{name} is a {type(number).__name__}; it must be {wanted}")
+    return int(number)
+
+
+def optional_int(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value, "an int or None")
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    try:
+        return bool(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} is a {type(value).__name__} with no truth value; pass True or False") from error
+
+
+def int_pair(name: str, value: Any) -> Window:
+    """Two ints or Nones, from a tuple, a list, or a tensor or an array of two integers."""
+    if not isinstance(value, (tuple, list)):
+        if isinstance(value, Tensor):
+            required_tensor(name, value)
+        if getattr(value, "shape", None) != (2,):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair (left, right)")
+    elif len(value) != 2:
+        raise TypeError(f"{name} has {len(value)} entries; it must be a pair (left, right)")
+    left, right = value
+    return (
+        left if left is None or type(left) is int else optional_int(f"{name}[0]", left),
+        right if right is None or type(right) is int else optional_int(f"{name}[1]", right),
+    )
 
 
 def window_sides(window: Any) -> Window:
-    if window is None:
-        return None, None
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window is {window!r}; it must be a pair (left, right), with None for a side without limit")
-    for side in window:
-        if side is not None and not isinstance(side, (int, torch.SymInt)):
-            raise TypeError(f"window holds a {type(side).__name__}; each side must be an int or None")
-    return window[0], window[1]
+    return (None, None) if window is None else int_pair("window", window)
 
 
 def scale_tensor(name: str, scale: Any, like: Tensor) -> Tensor | None:
-    if isinstance(scale, (int, float)):
-        return torch.full((), scale, dtype=torch.float32, device=like.device)
-    return optional_tensor(name, scale)
+    if scale is None or isinstance(scale, Tensor):
+        return optional_tensor(name, scale)
+    number = optional_float(name, scale)
+    if number is None or not abs(number) <= FLOAT32_MAX:
+        raise ValueError(f"{name} is {number}; it must be finite in float32")
+    return torch.full((), number, dtype=torch.float32, device=like.device)
 
 
 def as_batch_of_one(packed: Tensor) -> Tensor:
