@@ -1,6 +1,7 @@
 """Turns a call into a Problem, or says what is wrong with it. Nothing here reads a tensor's values."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from tilewise._flex_checks import check_functions
 from tilewise._problem import (
     FP8_DTYPES,
     HALF_DTYPES,
+    LOG2_E,
     MAX_HEAD_DIM,
     MAX_LENGTH,
     NO_FUNCTIONS,
@@ -26,14 +28,16 @@ FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 def describe(tensors: Tensors, options: Options) -> Problem:
     """Checks a call and says what it computes."""
     q, k, v = tensors[:3]
-    _check_devices(q, tensors._asdict())
+    _check_devices(q, named_tensors(tensors))
     _check_dtypes(tensors)
     sequences = _check_sequences(tensors)
     _check_heads_and_dims(tensors, options)
     _check_numbers(options)
+    scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
+    _check_factors(scale, options.softcap, torch.float64 if q.dtype == torch.float64 else torch.float32)
     paged = tensors.block_table is not None
     k_length = k.shape[2] if tensors.block_table is None else k.shape[2] * tensors.block_table.shape[1]
-    for name, length in (("q", q.shape[2]), ("k", k_length)):
+    for name, length in (("q", q.shape[2]), (_name("k", tensors), k_length)):
         if length > MAX_LENGTH:
             raise ValueError(f"{name} has room for {length} tokens, and the limit is {MAX_LENGTH}; split the call")
     _check_score_options(tensors, sequences)
@@ -54,7 +58,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         k_length=k_length,
         qk_dim=q.shape[3],
         v_dim=v.shape[3],
-        scale=q.shape[3] ** -0.5 if options.scale is None else options.scale,
+        scale=scale,
         left=left,
         right=right,
         softcap=options.softcap,
@@ -72,6 +76,23 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     )
 
 
+def named_tensors(tensors: Tensors) -> dict[str, Tensor]:
+    """Those that are given, by the names that the caller knows them by."""
+    return {_name(field, tensors): x for field, x in zip(Tensors._fields, tensors, strict=True) if x is not None}
+
+
+def _name(field: str, tensors: Tensors) -> str:
+    return f"{field}_cache" if field in ("k", "v") and tensors.cache_lengths is not None else field
+
+
+def check_room(length: int, added: int, capacity: int) -> None:
+    if length < 0 or length + added > capacity:
+        raise ValueError(
+            f"cache_lengths is {length}, with {added} new tokens, but the cache holds 0 to {capacity}; "
+            "use a larger k_cache and v_cache, or a wider block_table"
+        )
+
+
 def output_dtype(q: Tensor, v: Tensor) -> torch.dtype:
     """The first of q's and v's dtypes that is not FP8, or else bfloat16."""
     if q.dtype not in FP8_DTYPES:
@@ -82,7 +103,7 @@ def output_dtype(q: Tensor, v: Tensor) -> torch.dtype:
 def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None:
     """Checks what is about to be written to a cache."""
     q = tensors.q
-    _check_devices(q, new._asdict())
+    _check_devices(q, {"k": new.k, "v": new.v, "rotary[0]": new.cos, "rotary[1]": new.sin})
     length = q.shape[2] if problem.packed else new.k.shape[2]
     for name, tokens, cache in (("k", new.k, tensors.k), ("v", new.v, tensors.v)):
         wanted = (q.shape[0], cache.shape[1], length, cache.shape[3])
@@ -97,7 +118,8 @@ def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None
             raise ValueError(f"{name}_cache is an expanded view, so its slots share memory; clone it before appending")
     if not problem.packed and length > problem.k_length:
         raise ValueError(
-            f"k holds {length} new tokens, but the cache has room for {problem.k_length}; use a larger one"
+            f"k holds {length} new tokens, but the cache has room for {problem.k_length}; "
+            "use a larger k_cache and v_cache, or a wider block_table"
         )
     if new.cos is None or new.sin is None:
         return
@@ -108,7 +130,8 @@ def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None
         )
     if new.cos.shape[0] < problem.k_length:
         raise ValueError(
-            f"rotary covers {new.cos.shape[0]} positions, but the cache holds {problem.k_length}; extend the tables"
+            f"rotary covers {new.cos.shape[0]} positions, but the cache holds {problem.k_length}; "
+            "extend the tables, or pass a shorter k_cache and v_cache or a narrower block_table"
         )
     if new.cos.dtype not in FLOAT_DTYPES or new.sin.dtype not in FLOAT_DTYPES:
         raise TypeError(f"rotary holds {new.cos.dtype} and {new.sin.dtype}; cast both tables to float32")
@@ -118,7 +141,7 @@ def _as_given(shape: tuple[int, ...], packed: bool) -> tuple[int, ...]:
     return (shape[2], shape[1], shape[3]) if packed else tuple(shape)
 
 
-def _check_devices(q: Tensor, named: dict[str, Tensor | None]) -> None:
+def _check_devices(q: Tensor, named: Mapping[str, Tensor | None]) -> None:
     for name, tensor in named.items():
         if isinstance(tensor, Tensor) and tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}; move them to one device")
@@ -137,7 +160,7 @@ def _check_dtypes(tensors: Tensors) -> None:
     for name, tensor in (("k", k), ("v", v)):
         fp8_cache = tensors.cache_lengths is not None and tensor.dtype in FP8_DTYPES
         if tensor.dtype != q.dtype and not fp8_cache:
-            raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}; cast them to one dtype")
+            raise TypeError(f"{_name(name, tensors)} is {tensor.dtype} but q is {q.dtype}; cast them to one dtype")
 
 
 def _check_indices(name: str, indices: Tensor | None, rank: int, count: int | None, meaning: str) -> None:
@@ -152,7 +175,7 @@ def _check_indices(name: str, indices: Tensor | None, rank: int, count: int | No
 def _check_sequences(tensors: Tensors) -> int:
     q, k, v = tensors[:3]
     packed = tensors.q_offsets is not None
-    sequences = q.shape[0]
+    sequences, counted_by = q.shape[0], "q_offsets" if packed else "q"
     if tensors.q_offsets is not None:
         _check_indices("q_offsets", tensors.q_offsets, 1, None, "(sequences + 1,)")
         sequences = tensors.q_offsets.shape[0] - 1
@@ -160,11 +183,16 @@ def _check_sequences(tensors: Tensors) -> int:
             raise ValueError("q_offsets is empty; it must be (sequences + 1,), starting with 0")
     _check_indices("k_offsets", tensors.k_offsets, 1, sequences + 1, f"({sequences + 1},), like q_offsets")
     for name in ("cache_lengths", "cache_rows", "left_padding"):
-        _check_indices(name, getattr(tensors, name), 1, sequences, f"({sequences},), one entry for each sequence")
+        _check_indices(
+            name, getattr(tensors, name), 1, sequences, f"({sequences},), one entry for each sequence of {counted_by}"
+        )
     if k.shape[:3] != v.shape[:3]:
         k_packed = tensors.k_offsets is not None
         shapes = _as_given(k.shape, k_packed), _as_given(v.shape, k_packed)
-        raise ValueError(f"k has shape {shapes[0]} and v {shapes[1]}; only their last dimensions may differ")
+        raise ValueError(
+            f"{_name('k', tensors)} has shape {shapes[0]} and {_name('v', tensors)} {shapes[1]}; "
+            "only their last dimensions may differ"
+        )
     if tensors.cache_lengths is None:
         if not packed and k.shape[0] != sequences:
             raise ValueError(f"k has a batch of {k.shape[0]} but q has {sequences}; expand one to match the other")
@@ -174,7 +202,10 @@ def _check_sequences(tensors: Tensors) -> int:
         ("k_cache", k.shape[0]) if tensors.block_table is None else ("block_table", tensors.block_table.shape[0])
     )
     if rows < (sequences if tensors.cache_rows is None else min(sequences, 1)):
-        raise ValueError(f"{name} has {rows} rows for {sequences} sequences; add rows, or choose them with cache_rows")
+        raise ValueError(
+            f"{name} has {rows} rows for {sequences} sequences in {counted_by}; "
+            "add rows, or choose them with cache_rows"
+        )
     if tensors.block_table is not None and (k.shape[0] == 0 or k.shape[2] == 0):
         raise ValueError(f"k_cache has shape {tuple(k.shape)}; a paged cache needs at least one page of one token")
     return sequences
@@ -182,14 +213,14 @@ def _check_sequences(tensors: Tensors) -> int:
 
 def _check_heads_and_dims(tensors: Tensors, options: Options) -> None:
     q, k, v = tensors[:3]
-    heads, kv_heads = q.shape[1], k.shape[1]
+    heads, kv_heads, k_name = q.shape[1], k.shape[1], _name("k", tensors)
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(
-            f"k has {kv_heads} heads, which does not divide q's {heads}; grouped attention needs a whole ratio"
+            f"{k_name} has {kv_heads} heads, which does not divide q's {heads}; grouped attention needs a whole ratio"
         )
     if k.shape[3] != q.shape[3]:
-        raise ValueError(f"k has head dim {k.shape[3]} but q has {q.shape[3]}; they must be equal")
-    for name, dim in (("q", q.shape[3]), ("v", v.shape[3])):
+        raise ValueError(f"{k_name} has head dim {k.shape[3]} but q has {q.shape[3]}; they must be equal")
+    for name, dim in (("q", q.shape[3]), (_name("v", tensors), v.shape[3])):
         if dim < 1:
             raise ValueError(f"{name} has head dim 0; it must be at least 1")
         if dim > MAX_HEAD_DIM and options.backend != "torch":
@@ -210,10 +241,25 @@ def _check_numbers(options: Options) -> None:
         raise ValueError(f"splits is {options.splits}; it must be at least 1, or None to have it chosen")
 
 
-def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+def _check_factors(scale: float, softcap: float | None, dtype: torch.dtype) -> None:
+    """The kernels multiply by these, in base 2, so each must be a normal number of the dtype that they compute in."""
+    smallest, largest = torch.finfo(dtype).tiny, torch.finfo(dtype).max / LOG2_E
+    span = f"between {smallest:.2g} and {largest:.3g}"
+    if scale != 0 and not smallest <= abs(scale) <= largest:
+        raise ValueError(f"scale is {scale}; for {dtype} arithmetic it must be 0, or {span} in size")
+    if softcap is None:
+        return
+    if not smallest <= softcap <= largest or (scale != 0 and not smallest <= abs(scale) / softcap <= largest):
+        raise ValueError(
+            f"softcap is {softcap}; for {dtype} arithmetic both it and scale / softcap must lie {span}, "
+            "so use a milder one, or None for no cap"
+        )
+
+
+def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str, owner: str) -> None:
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.ndim > len(shape) or any(size != wanted and size != 1 for size, wanted in sizes):
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must broadcast to {meaning} = {shape}")
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must broadcast to {meaning} = {shape} of {owner}")
 
 
 def _check_score_options(tensors: Tensors, sequences: int) -> None:
@@ -228,13 +274,11 @@ def _check_score_options(tensors: Tensors, sequences: int) -> None:
     for name in ("mask", "bias"):
         if (tensor := getattr(tensors, name)) is not None:
             shape = (sequences, heads, q_length, tensors.k.shape[2])
-            _check_broadcast(name, tensor, shape, "(batch, heads, queries, keys)")
+            _check_broadcast(name, tensor, shape, "(batch, heads, queries, keys)", "q and k")
     if tensors.alibi_slopes is not None:
-        _check_broadcast("alibi_slopes", tensors.alibi_slopes, (sequences, heads), "(sequences, heads)")
+        _check_broadcast("alibi_slopes", tensors.alibi_slopes, (sequences, heads), "(sequences, heads)", "q")
     if tensors.sinks is not None and tensors.sinks.shape != (heads,):
-        raise ValueError(
-            f"sinks has shape {tuple(tensors.sinks.shape)}; it must be ({heads},), one for each query head"
-        )
+        raise ValueError(f"sinks has shape {tuple(tensors.sinks.shape)}; it must be ({heads},), one for each head of q")
 
 
 def _check_scales(tensors: Tensors, sequences: int) -> None:
@@ -242,12 +286,15 @@ def _check_scales(tensors: Tensors, sequences: int) -> None:
         tensor, scale = getattr(tensors, name), getattr(tensors, f"{name}_scale")
         if scale is None:
             continue
+        owner = _name(name, tensors)
         if tensor.dtype not in FP8_DTYPES:
-            raise ValueError(f"{name}_scale is given, but {name} is {tensor.dtype}; scales go with FP8 tensors only")
+            raise ValueError(f"{name}_scale is given, but {owner} is {tensor.dtype}; scales go with FP8 tensors only")
         if scale.dtype != torch.float32:
             raise TypeError(f"{name}_scale is {scale.dtype}; cast it to float32")
         if scale.ndim == 3 and tensors.cache_lengths is None:
             blocks = (tensor.shape[2] + SCALE_BLOCK - 1) // SCALE_BLOCK
-            _check_broadcast(f"{name}_scale", scale, (sequences, tensor.shape[1], blocks), "(batch, heads, blocks)")
+            _check_broadcast(
+                f"{name}_scale", scale, (sequences, tensor.shape[1], blocks), "(batch, heads, blocks)", owner
+            )
         else:
-            _check_broadcast(f"{name}_scale", scale, (sequences, tensor.shape[1]), "(sequences, heads)")
+            _check_broadcast(f"{name}_scale", scale, (sequences, tensor.shape[1]), "(sequences, heads)", owner)

@@ -75,7 +75,14 @@ def _call_signature(tensors: Tensors) -> Hashable:
 
 def _signature(tensors: Iterable[Tensor | None]) -> Hashable:
     """All that a plan may depend on."""
-    return tuple([t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors])
+    # One flat tuple, without the absent tensors, is the quickest to make, to hash and to compare.
+    facts: tuple[Any, ...] = ()
+    place = 0
+    for t in tensors:
+        if t is not None:
+            facts += (place, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
+        place += 1
+    return facts
 
 
 def _keep(key: Hashable, plan: _Plan) -> _Plan:

@@ -42,6 +42,15 @@ TOO_LONG = ones(2, 4, 1, 16).expand(2, 4, 2**29 + 1, 16)
     ({"k": ones(2, 4, 8, 16, device="meta")}, ValueError, "k is on meta but q is on cpu"),
     ({"sinks": ones(4, device="meta")}, ValueError, "sinks is on meta"),
     ({"scale": torch.ones(2)}, TypeError, "scale is a Tensor; it must be one real number"),
+    ({"scale": torch.ones((), requires_grad=True)}, ValueError, "scale requires a gradient"),
+    ({"scale": 1e39}, ValueError, r"scale is 1e\+39"),
+    ({"scale": -3e38}, ValueError, r"scale is -3e\+38"),
+    ({"scale": 1e-46}, ValueError, "scale is 1e-46"),
+    ({"softcap": 3e38}, ValueError, r"softcap is 3e\+38"),
+    ({"softcap": 1e-46}, ValueError, "softcap is 1e-46"),
+    ({"softcap": 1e30, "scale": 1e-20}, ValueError, r"softcap is 1e\+30"),
+    ({"softcap": 1e-30, "scale": 1e20}, ValueError, "softcap is 1e-30"),
+    (FP8 | {"q_scale": 1e39}, ValueError, r"q_scale is 1e\+39"),
     ({"scale": torch.nan}, ValueError, "scale is nan"),
     ({"window": 4}, TypeError, "window is a int; it must be a pair"),
     ({"window": (1.5, 0)}, TypeError, r"window\[0\] is a float"),
@@ -174,6 +183,21 @@ OUT, LSE = ones(1, 2, 3, 4), ones(1, 2, 3).float()
 def test_merge(changes, error, message):
     with pytest.raises(error, match=message):
         tilewise.merge_attention(**changes)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_packed_sequence_must_have_room_after_an_int_length(device, compiled):
+    torch.compiler.reset()
+    call = tilewise.cached_attention
+    call = torch.compile(call, backend="aot_eager", fullgraph=True) if compiled else call
+    x = ones(6, 2, 64, dtype=torch.bfloat16, device=device)
+    caches = [x.new_zeros(2, 2, 8, 64) for _ in "kv"]
+    with pytest.raises(ValueError, match="cache_lengths is 5, with 4 new tokens"):
+        call(x, *caches, 5, k=x, v=x, q_offsets=ints(0, 4, 6).to(device))
+    assert not torch.cat(caches).any()
+    # Four of the tokens belong to no sequence.
+    call(x, *caches, 7, k=x, v=x, q_offsets=ints(0, 1, 2).to(device))
+    assert torch.cat(caches).sum((0, 1, 3)).tolist() == [0] * 7 + [512]
 
 
 def test_the_torch_backend_has_no_limit_on_head_dim():

@@ -4,9 +4,11 @@ import numbers
 from typing import Any, Literal, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
-from tilewise._problem import FP8_DTYPES, LSE_ONLY, NO_STATS, TRAINING_STATS, Tensors
+from tilewise._checks import named_tensors
+from tilewise._problem import FP8_DTYPES, LSE_ONLY, NO_STATS, TRAINING_STATS, Options, Tensors
 
 Window = tuple[int | None, int | None]
 BackendName = Literal["hopper", "triton", "torch"]
@@ -19,10 +21,23 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 def check_rank(name: str, tensor: Any, layout: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor of shape {layout}")
-    if tensor.is_nested or tensor.layout is not torch.strided:
+    if tensor.is_nested or tensor.layout is not strided:
         refuse_layout(name, tensor)
-    if tensor.ndim != (3 if layout == PACKED else 4):
+    if tensor.ndim != (3 if PACKED in layout else 4):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {layout}")
+
+
+def checked_qkv(q: Any, k: Any, v: Any, layout: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`check_rank` and `autocast` for all three. A good call passes in one expression, which saves four calls."""
+    if not (
+        isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+        and q.ndim == k.ndim == v.ndim == (4 if layout is DENSE else 3)
+        and q.layout is k.layout is v.layout is strided
+        and not (q.is_nested or k.is_nested or v.is_nested)
+    ):  # fmt: skip
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            check_rank(name, tensor, layout)
+    return autocast(q, k, v) if _is_any_autocast_enabled() else (q, k, v)
 
 
 def refuse_layout(name: str, tensor: Tensor) -> NoReturn:
@@ -36,7 +51,7 @@ def refuse_layout(name: str, tensor: Tensor) -> NoReturn:
 def required_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is {'None' if value is None else 'a ' + type(value).__name__}; it must be a tensor")
-    if value.is_nested or value.layout is not torch.strided:
+    if value.is_nested or value.layout is not strided:
         refuse_layout(name, value)
     return value
 
@@ -56,7 +71,7 @@ def _held_by(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         if value.is_meta:
             raise ValueError(f"{name} is a meta tensor, which holds no value; pass a Python number")
-        if value.requires_grad and torch.is_grad_enabled():
+        if value.requires_grad and is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, which is not computed; detach it")
     return value.item()
 
@@ -98,13 +113,8 @@ def flag(name: str, value: Any) -> bool:
 
 def int_pair(name: str, value: Any) -> Window:
     """Two ints or Nones, from a tuple, a list, or a tensor or an array of two integers."""
-    if not isinstance(value, (tuple, list)):
-        if isinstance(value, Tensor):
-            required_tensor(name, value)
-        if getattr(value, "shape", None) != (2,):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair (left, right)")
-    elif len(value) != 2:
-        raise TypeError(f"{name} has {len(value)} entries; it must be a pair (left, right)")
+    if type(value) is not tuple or len(value) != 2:
+        _check_pair(name, value)
     left, right = value
     return (
         left if left is None or type(left) is int else optional_int(f"{name}[0]", left),
@@ -112,8 +122,12 @@ def int_pair(name: str, value: Any) -> Window:
     )
 
 
-def window_sides(window: Any) -> Window:
-    return (None, None) if window is None else int_pair("window", window)
+def _check_pair(name: str, value: Any) -> None:
+    if isinstance(value, (tuple, list)):
+        if len(value) != 2:
+            raise TypeError(f"{name} has {len(value)} entries; it must be a pair (left, right)")
+    elif getattr(required_tensor(name, value) if isinstance(value, Tensor) else value, "shape", None) != (2,):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair (left, right)")
 
 
 def scale_tensor(name: str, scale: Any, like: Tensor) -> Tensor | None:
@@ -126,7 +140,7 @@ def scale_tensor(name: str, scale: Any, like: Tensor) -> Tensor | None:
 
 
 def as_batch_of_one(packed: Tensor) -> Tensor:
-    return packed.transpose(0, 1).unsqueeze(0)
+    return packed[None].transpose(1, 2)
 
 
 def as_packed(batch_of_one: Tensor) -> Tensor:
@@ -134,7 +148,7 @@ def as_packed(batch_of_one: Tensor) -> Tensor:
 
 
 def autocast_dtype(q: Tensor) -> torch.dtype | None:
-    if not torch._C._is_any_autocast_enabled() or q.is_meta or not torch.is_autocast_enabled(q.device.type):
+    if not _is_any_autocast_enabled() or q.is_meta or not torch.is_autocast_enabled(q.device.type):
         return None
     return torch.get_autocast_dtype(q.device.type)
 
@@ -153,18 +167,60 @@ def dropout_seed(dropout_p: float, like: Tensor) -> Tensor | None:
     return torch.randint(1 << 32, (2,), device=like.device) if dropout_p > 0 else None
 
 
-def stat_planes(tensors: Tensors, return_lse: bool) -> int:
-    """Also refuses a gradient that does not exist."""
-    if torch.is_grad_enabled():
-        if tensors.alibi_slopes is not None and tensors.alibi_slopes.requires_grad:
-            raise ValueError("alibi_slopes requires a gradient, which is not computed; detach it, or use bias")
+def options_of(
+    tensors: Tensors,
+    causal: Any,
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    dropout_p: float,
+    deterministic: Any,
+    return_lse: Any,
+    backend: Any,
+    top_left: bool = False,
+    appended: int = 0,
+    batch_invariant: bool = False,
+    splits: int | None = None,
+) -> Options:
+    """The usual value of each argument is recognised in place, which is cheaper than a call."""
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend is a {type(backend).__name__}; use 'hopper', 'triton', 'torch' or None")
+    planes = (
+        LSE_ONLY if return_lse is True or (return_lse is not False and flag("return_lse", return_lse)) else NO_STATS
+    )
+    if is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
-                if tensors.cache_lengths is not None or tensors.q.dtype in FP8_DTYPES:
-                    refuse_gradient("FP8 attention" if tensors.cache_lengths is None else "cached_attention")
-                return TRAINING_STATS
-    return LSE_ONLY if return_lse else NO_STATS
+                _check_differentiable(tensors)
+                planes = TRAINING_STATS
+                break
+    left, right = (None, None) if window is None else int_pair("window", window)
+    return Options(
+        causal if causal is True or causal is False else flag("causal", causal),
+        left,
+        right,
+        scale if scale is None or type(scale) is float else optional_float("scale", scale),
+        None if softcap is None else optional_float("softcap", softcap),
+        dropout_p,
+        deterministic is not False and flag("deterministic", deterministic),
+        backend,
+        planes,
+        top_left,
+        appended,
+        batch_invariant,
+        splits,
+    )
 
 
-def refuse_gradient(what: str) -> None:
-    raise ValueError(f"{what} has no backward pass, but an input requires a gradient; call it under torch.no_grad()")
+def _check_differentiable(tensors: Tensors) -> None:
+    if tensors.alibi_slopes is not None and tensors.alibi_slopes.requires_grad:
+        raise ValueError("alibi_slopes requires a gradient, which is not computed; detach it, or use bias")
+    if tensors.cache_lengths is not None or tensors.q.dtype in FP8_DTYPES:
+        learned = [name for name, x in named_tensors(tensors).items() if x.requires_grad]
+        if tensors.cache_lengths is not None:
+            refuse_gradient("cached_attention", learned[0])
+        refuse_gradient(f"q is {tensors.q.dtype}, and FP8 attention", learned[0])
+
+
+def refuse_gradient(what: str, name: str = "an input") -> NoReturn:
+    raise ValueError(f"{what} has no backward pass, but {name} requires a gradient; call it under torch.no_grad()")

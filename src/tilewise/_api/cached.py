@@ -7,10 +7,23 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api import arguments
-from tilewise._api.arguments import DENSE, PACKED, BackendName, Window, index_tensor, optional_float, optional_tensor
+from tilewise._api.arguments import (
+    DENSE,
+    PACKED,
+    BackendName,
+    Window,
+    check_rank,
+    flag,
+    index_tensor,
+    required_tensor,
+    scale_tensor,
+)
+from tilewise._checks import check_room
+from tilewise._ops.operators import packed_cache_lengths
 from tilewise._problem import HALF_DTYPES, NewTokens, Options, Tensors
 
 _CACHE = "(rows or pages, kv_heads, slots, dim)"
+_DENSE_TOKENS, _PACKED_TOKENS = f"{DENSE} without q_offsets", f"{PACKED} with q_offsets"
 
 
 def cached_attention(
@@ -53,7 +66,8 @@ def cached_attention(
         cache_lengths: The slots in use before this call, left padding included: (sequences,), or one int for all.
             It is not advanced.
         k: New keys, laid out like q, written from slot cache_lengths on. Those past the capacity are dropped when
-            cache_lengths is a tensor, and raise when it is an int.
+            cache_lengths is a tensor, and raise when it is an int. Packed tokens that would not all fit in one
+            row then make the call wait for q_offsets.
         v: New values, given with k.
         q_offsets: (sequences + 1,). Packs q, k and v, so that each sequence has its own count of new tokens.
         block_table: (rows, pages for each). Slot s of a row lies in page block_table[row, s // page size].
@@ -71,86 +85,115 @@ def cached_attention(
         The output, shaped like q with v's head dim, or that and the log-sum-exp: (batch, heads, queries), or
         (heads, tokens) with q_offsets.
     """
+    tensors, options, new, interleaved = cached_call(
+        q, k_cache, v_cache, cache_lengths, k, v, q_offsets, block_table, cache_rows, left_padding, rotary,
+        rotary_interleaved, causal, scale, window, softcap, alibi_slopes, sinks, k_scale, v_scale, batch_invariant,
+        splits, return_lse, backend,
+    )  # fmt: skip
+    if new is None:
+        out, stats = _ops.attend(tensors, options)
+    else:
+        out, stats = _ops.append_and_attend(tensors, options, new, interleaved)
+    out = out if q_offsets is None else arguments.as_packed(out)
+    return (out, stats[0] if q_offsets is None else stats[0, 0]) if return_lse and stats is not None else out
+
+
+def cached_call(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_lengths: Tensor | int,
+    k: Tensor | None,
+    v: Tensor | None,
+    q_offsets: Tensor | None,
+    block_table: Tensor | None,
+    cache_rows: Tensor | None,
+    left_padding: Tensor | None,
+    rotary: tuple[Tensor, Tensor] | None,
+    rotary_interleaved: bool,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: Tensor | float | None,
+    v_scale: Tensor | float | None,
+    batch_invariant: bool,
+    splits: int | None,
+    return_lse: bool,
+    backend: str | None,
+) -> tuple[Tensors, Options, NewTokens | None, bool]:
+    """The arguments of `cached_attention` as the layers below take them. The last is `rotary_interleaved`."""
     packed = q_offsets is not None
-    arguments.check_rank("k_cache", k_cache, _CACHE)
-    arguments.check_rank("v_cache", v_cache, _CACHE)
+    q_offsets = index_tensor("q_offsets", q_offsets) if packed else None
+    block_table = None if block_table is None else required_tensor("block_table", block_table)
+    check_rank("k_cache", k_cache, _CACHE)
+    check_rank("v_cache", v_cache, _CACHE)
     q = _tokens("q", q, k_cache, packed)
-    q_offsets, block_table = index_tensor("q_offsets", q_offsets), optional_tensor("block_table", block_table)
-    new = _new_tokens(q, k, v, rotary, k_cache, packed)
+    new = None if k is None and v is None and rotary is None else _new_tokens(q, k, v, rotary, k_cache, packed)
     # Packed sequences append as many tokens as they have queries, so there any count but 0 means "some".
     appended = 0 if new is None else new.k.shape[2]
-    if splits is not None and not isinstance(splits, int):
-        raise TypeError(f"splits is a {type(splits).__name__}; it must be an int, or None to have it chosen")
-    if not isinstance(cache_lengths, Tensor):
-        sequences = q.shape[0] if q_offsets is None else max(q_offsets.numel() - 1, 0)
-        # The longest packed sequence has at least the mean count.
-        surely_added = (appended + sequences - 1) // max(sequences, 1) if packed else appended
-        _check_room(cache_lengths, surely_added, k_cache, block_table)
-        cache_lengths = torch.full((sequences,), cache_lengths, dtype=torch.int32, device=q.device)
+    if isinstance(cache_lengths, Tensor) and cache_lengths.ndim:
+        cache_lengths = required_tensor("cache_lengths", cache_lengths).contiguous()
+    else:
+        cache_lengths = _same_length_for_all(cache_lengths, appended, q, k_cache, q_offsets, block_table)
+    sinks = None if sinks is None else required_tensor("sinks", sinks)
+    alibi_slopes = None if alibi_slopes is None else required_tensor("alibi_slopes", alibi_slopes)
+    cache_rows = None if cache_rows is None else index_tensor("cache_rows", cache_rows)
+    left_padding = None if left_padding is None else index_tensor("left_padding", left_padding)
+    k_scale = None if k_scale is None else scale_tensor("k_scale", k_scale, q)
+    v_scale = None if v_scale is None else scale_tensor("v_scale", v_scale, q)
+    # By position, since keywords double the cost of making the tuple.
+    bias = mask = seed = k_offsets = q_scale = None
     tensors = Tensors(
-        q,
-        k_cache,
-        v_cache,
-        sinks=optional_tensor("sinks", sinks),
-        alibi_slopes=optional_tensor("alibi_slopes", alibi_slopes),
-        q_offsets=q_offsets,
-        cache_lengths=cache_lengths.contiguous(),
-        cache_rows=index_tensor("cache_rows", cache_rows),
-        left_padding=index_tensor("left_padding", left_padding),
-        block_table=block_table,
-        k_scale=arguments.scale_tensor("k_scale", k_scale, q),
-        v_scale=arguments.scale_tensor("v_scale", v_scale, q),
-    )
-    options = Options(
-        bool(causal),
-        *arguments.window_sides(window),
-        optional_float("scale", scale),
-        optional_float("softcap", softcap),
-        backend=backend,
-        stat_planes=arguments.stat_planes(tensors, return_lse),
-        appended=appended,
-        batch_invariant=bool(batch_invariant),
-        splits=splits,
-    )
-    if new is not None:
-        tensors = Tensors(_ops.append(tensors, options, new, bool(rotary_interleaved)), *tensors[1:])
-    out, stats = _ops.attend(tensors, options)
-    out = arguments.as_packed(out) if packed else out
-    return (out, stats[0, 0] if packed else stats[0]) if return_lse and stats is not None else out
+        q, k_cache, v_cache, bias, sinks, mask, alibi_slopes, seed, q_offsets, k_offsets, cache_lengths, cache_rows,
+        left_padding, block_table, q_scale, k_scale, v_scale,
+    )  # fmt: skip
+    invariant = batch_invariant is not False and flag("batch_invariant", batch_invariant)
+    splits = None if splits is None else arguments.integer("splits", splits, "an int, or None to have it chosen")
+    dropout_p, deterministic, top_left = 0.0, False, False
+    options = arguments.options_of(
+        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend,
+        top_left, appended, invariant, splits,
+    )  # fmt: skip
+    return tensors, options, new, rotary_interleaved is not False and flag("rotary_interleaved", rotary_interleaved)
 
 
 def _tokens(name: str, tokens: Any, cache: Tensor, packed: bool) -> Tensor:
-    arguments.check_rank(name, tokens, PACKED if packed else DENSE)
+    check_rank(name, tokens, _PACKED_TOKENS if packed else _DENSE_TOKENS)
     if (dtype := arguments.autocast_dtype(tokens)) is not None and tokens.is_floating_point():
         # The cache cannot be cast, so the tokens follow it.
         tokens = tokens.to(cache.dtype if cache.dtype in (*HALF_DTYPES, torch.float32, torch.float64) else dtype)
     return arguments.as_batch_of_one(tokens) if packed else tokens
 
 
-def _new_tokens(q: Tensor, k: Any, v: Any, rotary: Any, cache: Tensor, packed: bool) -> NewTokens | None:
+def _new_tokens(q: Tensor, k: Any, v: Any, rotary: Any, cache: Tensor, packed: bool) -> NewTokens:
     if k is None and v is None:
-        if rotary is not None:
-            raise ValueError("rotary turns q and the new keys, but there are none; pass k and v, or rotate q yourself")
-        return None
+        raise ValueError("rotary turns q and the new keys, but there are none; pass k and v, or rotate q yourself")
     if k is None or v is None:
         raise ValueError(f"{'k' if k is None else 'v'} is missing; new keys and values are given together")
     k, v = _tokens("k", k, cache, packed), _tokens("v", v, cache, packed)
     if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
-        arguments.refuse_gradient("cached_attention")
+        arguments.refuse_gradient("cached_attention", "k" if k.requires_grad else "v")
     if rotary is None:
         return NewTokens(k, v, None, None)
-    if not isinstance(rotary, (tuple, list)) or len(rotary) != 2 or not all(isinstance(x, Tensor) for x in rotary):
+    if not isinstance(rotary, (tuple, list)) or len(rotary) != 2:
         raise TypeError("rotary must be a pair of tensors, (cos, sin)")
     if q.shape[2] != k.shape[2]:
         raise ValueError(f"rotary needs a new key for each query, but q has {q.shape[2]} and k has {k.shape[2]}")
-    return NewTokens(k, v, rotary[0], rotary[1])
+    return NewTokens(k, v, required_tensor("rotary[0]", rotary[0]), required_tensor("rotary[1]", rotary[1]))
 
 
-def _check_room(length: Any, added: int, cache: Tensor, block_table: Tensor | None) -> None:
-    if not isinstance(length, (int, torch.SymInt)):
-        raise TypeError(f"cache_lengths is a {type(length).__name__}; it must be an int32 tensor or an int")
+def _same_length_for_all(
+    length: Any, appended: int, q: Tensor, cache: Tensor, q_offsets: Tensor | None, block_table: Tensor | None
+) -> Tensor:
+    length = arguments.integer("cache_lengths", length, "an int32 tensor or an int")
     capacity = cache.shape[2] * (block_table.shape[1] if block_table is not None and block_table.ndim == 2 else 1)
-    if length < 0 or length + added > capacity:
-        raise ValueError(
-            f"cache_lengths is {length}, with {added} new tokens, but the cache holds 0 to {capacity}; use a larger one"
-        )
+    check_room(length, appended if q_offsets is None else 0, capacity)
+    sequences = q.shape[0] if q_offsets is None else max(q_offsets.numel() - 1, 0)
+    # Malformed offsets are left for the checks that follow.
+    if length + appended > capacity and sequences and q_offsets is not None and q_offsets.ndim == 1:
+        if q_offsets.dtype == torch.int32 and q_offsets.device == q.device:
+            return packed_cache_lengths(q_offsets, appended, length, capacity)
+    return torch.full((sequences,), length, dtype=torch.int32, device=q.device)

@@ -7,9 +7,18 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api import arguments
-from tilewise._api.arguments import DENSE, BackendName, Window, optional_float, optional_tensor, scale_tensor
+from tilewise._api.arguments import (
+    DENSE,
+    BackendName,
+    Window,
+    checked_qkv,
+    optional_float,
+    options_of,
+    required_tensor,
+    scale_tensor,
+)
 from tilewise._api.fp8 import quantize_fp8
-from tilewise._problem import HALF_DTYPES, Options, Tensors
+from tilewise._problem import HALF_DTYPES, MAX_HEAD_DIM, Options, Tensors
 
 
 def attention(
@@ -59,7 +68,7 @@ def attention(
         (batch, heads, queries, v_dim) in q's memory order, or that and the log-sum-exp. A row that sees no key
         gives zeros, and a log-sum-exp of -inf.
     """
-    tensors, options = gather(
+    tensors, options = dense_call(
         q, k, v, causal, scale, window, softcap, alibi_slopes, sinks, mask, bias, dropout_p,
         q_scale, k_scale, v_scale, precision, deterministic, return_lse, backend,
     )  # fmt: skip
@@ -67,7 +76,7 @@ def attention(
     return (out, stats[0]) if return_lse and stats is not None else out
 
 
-def gather(
+def dense_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -87,47 +96,49 @@ def gather(
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
+    top_left: bool = False,
     draw_seed: bool = True,
 ) -> tuple[Tensors, Options]:
     """The arguments of `attention` as the layers below take them."""
-    arguments.check_rank("q", q, DENSE)
-    arguments.check_rank("k", k, DENSE)
-    arguments.check_rank("v", v, DENSE)
-    q, k, v = arguments.autocast(q, k, v)
+    q, k, v = checked_qkv(q, k, v, DENSE)
     if precision is not None:
         _check_precision(precision, q, k, v, q_scale is not None or k_scale is not None)
         q, q_scale = quantize_fp8(q, rotate=True)
         k, k_scale = quantize_fp8(k, rotate=True)
-    dropout_p = optional_float("dropout_p", dropout_p) or 0.0
+    if type(dropout_p) is not float:
+        dropout_p = optional_float("dropout_p", dropout_p) or 0.0
     tensors = Tensors(
         q,
         k,
         v,
-        optional_tensor("bias", bias),
-        optional_tensor("sinks", sinks),
-        optional_tensor("mask", mask),
-        optional_tensor("alibi_slopes", alibi_slopes),
-        arguments.dropout_seed(dropout_p, q) if draw_seed else None,
+        None if bias is None else required_tensor("bias", bias),
+        None if sinks is None else required_tensor("sinks", sinks),
+        None if mask is None else required_tensor("mask", mask),
+        None if alibi_slopes is None else required_tensor("alibi_slopes", alibi_slopes),
+        arguments.dropout_seed(dropout_p, q) if dropout_p and draw_seed else None,
     )
     if q_scale is not None or k_scale is not None or v_scale is not None:
-        tensors = Tensors(
-            *tensors[:14],
-            scale_tensor("q_scale", q_scale, q),
-            scale_tensor("k_scale", k_scale, q),
-            scale_tensor("v_scale", v_scale, q),
+        tensors = tensors._replace(
+            q_scale=scale_tensor("q_scale", q_scale, q),
+            k_scale=scale_tensor("k_scale", k_scale, q),
+            v_scale=scale_tensor("v_scale", v_scale, q),
         )
-    left, right = arguments.window_sides(window)
-    scale, softcap = optional_float("scale", scale), optional_float("softcap", softcap)
-    planes = arguments.stat_planes(tensors, return_lse)
-    return tensors, Options(bool(causal), left, right, scale, softcap, dropout_p, bool(deterministic), backend, planes)
+    return tensors, options_of(
+        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, top_left
+    )
 
 
 def _check_precision(precision: str, q: Tensor, k: Tensor, v: Tensor, has_scales: bool) -> None:
-    if precision != "fp8":
+    if not isinstance(precision, str) or precision != "fp8":
         raise ValueError(f"precision is {precision!r}; use 'fp8', or None for the inputs' own")
     if q.dtype not in HALF_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
         raise TypeError(f"precision='fp8' got {q.dtype}, {k.dtype} and {v.dtype}; cast q, k and v to one 16-bit dtype")
     if has_scales:
         raise ValueError("precision='fp8' takes its scales from the data; leave q_scale and k_scale unset")
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
-        arguments.refuse_gradient("precision='fp8'")
+    for name, x in (("q", q), ("k", k)):
+        if x.shape[3] % 16 or not 0 < x.shape[3] <= MAX_HEAD_DIM:
+            raise ValueError(
+                f"{name} has head dim {x.shape[3]}; precision='fp8' needs a multiple of 16, up to {MAX_HEAD_DIM}"
+            )
+        if torch.is_grad_enabled() and x.requires_grad:
+            arguments.refuse_gradient("precision='fp8'", name)

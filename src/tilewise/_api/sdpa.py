@@ -1,6 +1,7 @@
 """torch's scaled_dot_product_attention, with its signature and its meaning."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,12 @@ import torch
 from torch import Tensor
 
 from tilewise import _dispatch, _ops
-from tilewise._api.dense import gather
+from tilewise._api.arguments import flag, refuse_layout, required_tensor
+from tilewise._api.dense import dense_call
+from tilewise._checks import FLOAT_DTYPES
 from tilewise._problem import MAX_HEAD_DIM
+
+_TORCH_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask"}
 
 
 def scaled_dot_product_attention(
@@ -37,14 +42,16 @@ def scaled_dot_product_attention(
         enable_gqa: Lets key and value have any count of heads that divides query's.
 
     Returns:
-        (..., heads, queries, v_dim). A row that sees no key gives zeros.
+        (..., heads, queries, v_dim). A row that sees no key gives zeros. The output has query's memory order if the
+        inputs have four dimensions and none broadcasts, and is contiguous otherwise.
     """
     q_shape, k_shape, v_shape = _shape("query", query), _shape("key", key), _shape("value", value)
     if k_shape[-1] != q_shape[-1] or k_shape[-2] != v_shape[-2]:
         raise ValueError(
             f"{_shapes(query, key, value)}; key must have query's head dim, and as many positions as value"
         )
-    top_left = is_causal
+    top_left = is_causal = flag("is_causal", is_causal)
+    enable_gqa = flag("enable_gqa", enable_gqa)
     if attn_mask is not None and type(attn_mask) is not Tensor and hasattr(attn_mask, "variant"):
         top_left = _is_top_left(attn_mask, is_causal, (q_shape[-2], k_shape[-2]))
         attn_mask, is_causal = None, True
@@ -56,14 +63,16 @@ def scaled_dot_product_attention(
         and (enable_gqa or q_shape[1] == k_shape[1])
     ):
         if attn_mask is not None:
-            _check_mask(attn_mask, (q_shape[0], q_shape[1], q_shape[2], k_shape[2]))
+            _check_mask_dtype(attn_mask)
         return _attend(query, key, value, attn_mask, *settings)
 
     rank = max(len(q_shape), len(k_shape), len(v_shape))
     query, key, value = _broadcast(query, key, value, max(rank, 4), enable_gqa)
     if attn_mask is not None:
-        _check_mask(attn_mask, (*query.shape[:-1], k_shape[-2])[-rank:])
-    out = _attend_folded(query, key, value, attn_mask, settings)
+        _check_mask_dtype(attn_mask)
+        _check_mask_shape(attn_mask, (*query.shape[:-1], k_shape[-2])[-rank:])
+    # torch's output is contiguous for these shapes, and callers take views of it.
+    out = _attend_folded(query, key, value, attn_mask, settings).contiguous()
     return out.view(out.shape[-rank:]) if rank < 4 else out
 
 
@@ -81,8 +90,14 @@ def _attend(
     backend = None
     if q.dtype == torch.float64 or q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
         backend = _torch_backend("float64" if q.dtype == torch.float64 else f"head dims over {MAX_HEAD_DIM}")
-    tensors, options = gather(q, k, v, causal, scale, mask=mask, bias=bias, dropout_p=dropout_p, backend=backend)
-    return _ops.attend(tensors, options._replace(top_left=True) if top_left else options)[0]
+    try:
+        tensors, options = dense_call(
+            q, k, v, causal, scale, mask=mask, bias=bias, dropout_p=dropout_p, backend=backend, top_left=top_left
+        )
+        return _ops.attend(tensors, options)[0]
+    except (TypeError, ValueError) as error:
+        error.args = (re.sub(r"\w+", lambda word: _TORCH_NAMES.get(word[0], word[0]), str(error)),)
+        raise
 
 
 def _torch_backend(cause: str) -> str:
@@ -156,8 +171,8 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 def _shape(name: str, tensor: Any) -> torch.Size:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor of shape (..., seq, dim)")
-    if tensor.is_nested:
-        raise TypeError(f"{name} is a nested tensor; pass its values and offsets to tilewise.varlen_attention")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        refuse_layout(name, tensor)
     shape = tensor.shape
     if len(shape) < 2:
         raise ValueError(f"{name} has shape {tuple(shape)}; it must be (..., seq, dim)")
@@ -168,13 +183,17 @@ def _shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
     return f"query has shape {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
 
 
-def _check_mask(mask: Any, scores: tuple[int, ...]) -> None:
-    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
-        found = mask.dtype if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-        raise TypeError(f"attn_mask is {found}; it must be a boolean or a float tensor")
+def _check_mask_dtype(mask: Any) -> None:
+    if required_tensor("attn_mask", mask).dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"attn_mask is {mask.dtype}; it must be a boolean or a float tensor, of 16 bits or more")
+
+
+def _check_mask_shape(mask: Tensor, scores: tuple[int, ...]) -> None:
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.ndim > len(scores) or any(size != wanted and size != 1 for size, wanted in sizes):
-        raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to the scores, {scores}")
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to the scores, {scores}, of query and key"
+        )
 
 
 def _is_top_left(bias: Any, is_causal: bool, lengths: tuple[int, int]) -> bool:

@@ -6,7 +6,15 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api import arguments
-from tilewise._api.arguments import PACKED, BackendName, Window, index_tensor, optional_float, optional_tensor
+from tilewise._api.arguments import (
+    PACKED,
+    BackendName,
+    Window,
+    as_batch_of_one,
+    checked_qkv,
+    optional_float,
+    required_tensor,
+)
 from tilewise._problem import Options, Tensors
 
 
@@ -41,31 +49,49 @@ def varlen_attention(
         (tokens, heads, v_dim), or that and the log-sum-exp, (heads, tokens). Tokens that belong to no sequence get
         zeros, as do their gradients.
     """
-    arguments.check_rank("q", q, PACKED)
-    arguments.check_rank("k", k, PACKED)
-    arguments.check_rank("v", v, PACKED)
-    if q_offsets is None:
-        raise TypeError("q_offsets is None; it must be an int32 tensor of shape (sequences + 1,)")
+    tensors, options = packed_call(
+        q, k, v, q_offsets, k_offsets, causal, scale, window, softcap, alibi_slopes, sinks, dropout_p,
+        deterministic, return_lse, backend,
+    )  # fmt: skip
+    out, stats = _ops.attend(tensors, options)
+    out = arguments.as_packed(out)
+    return (out, stats[0, 0]) if return_lse and stats is not None else out
+
+
+def packed_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    dropout_p: float,
+    deterministic: bool,
+    return_lse: bool,
+    backend: str | None,
+    draw_seed: bool = True,
+) -> tuple[Tensors, Options]:
+    """The arguments of `varlen_attention` as the layers below take them."""
+    q_offsets = required_tensor("q_offsets", q_offsets).contiguous()
+    q, k, v = checked_qkv(q, k, v, PACKED)
     if k_offsets is None and q.shape[0] != k.shape[0]:
         raise ValueError(
             f"q has {q.shape[0]} tokens and k has {k.shape[0]}, so k needs its own offsets; pass k_offsets"
         )
-    q, k, v = (arguments.as_batch_of_one(packed) for packed in arguments.autocast(q, k, v))
-    dropout_p = optional_float("dropout_p", dropout_p) or 0.0
-    tensors = Tensors(
-        q,
-        k,
-        v,
-        sinks=optional_tensor("sinks", sinks),
-        alibi_slopes=optional_tensor("alibi_slopes", alibi_slopes),
-        dropout_seed=arguments.dropout_seed(dropout_p, q),
-        q_offsets=index_tensor("q_offsets", q_offsets),
-        k_offsets=index_tensor("k_offsets", q_offsets if k_offsets is None else k_offsets),
+    if type(dropout_p) is not float:
+        dropout_p = optional_float("dropout_p", dropout_p) or 0.0
+    q, k, v = as_batch_of_one(q), as_batch_of_one(k), as_batch_of_one(v)
+    k_offsets = q_offsets if k_offsets is None else required_tensor("k_offsets", k_offsets).contiguous()
+    sinks = None if sinks is None else required_tensor("sinks", sinks)
+    alibi_slopes = None if alibi_slopes is None else required_tensor("alibi_slopes", alibi_slopes)
+    seed = arguments.dropout_seed(dropout_p, q) if dropout_p and draw_seed else None
+    bias = mask = None
+    tensors = Tensors(q, k, v, bias, sinks, mask, alibi_slopes, seed, q_offsets, k_offsets)
+    return tensors, arguments.options_of(
+        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend
     )
-    left, right = arguments.window_sides(window)
-    scale, softcap = optional_float("scale", scale), optional_float("softcap", softcap)
-    planes = arguments.stat_planes(tensors, return_lse)
-    options = Options(bool(causal), left, right, scale, softcap, dropout_p, bool(deterministic), backend, planes)
-    out, stats = _ops.attend(tensors, options)
-    out = arguments.as_packed(out)
-    return (out, stats[0, 0]) if return_lse and stats is not None else out

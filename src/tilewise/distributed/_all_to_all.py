@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewise._api.arguments import BackendName, Window
-from tilewise._api.dense import attention, gather
+from tilewise._api.dense import attention, dense_call
 from tilewise._checks import describe
 from tilewise.distributed._ranks import Ranks
 from tilewise.distributed._sharding import check_shards, in_natural_order, pairs_by_rank
@@ -37,10 +37,10 @@ def all_to_all_attention(
     ranks = Ranks(group)
     options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
     options.update(deterministic=deterministic, backend=backend)
-    tensors, gathered = gather(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **options)
+    tensors, settings = dense_call(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **options)
     # A bad call must fail before any transfer has started.
-    problem, (q, k, v) = describe(tensors, gathered), tensors[:3]
-    ordered = bool(causal) or window is not None or alibi_slopes is not None
+    problem, (q, k, v) = describe(tensors, settings), tensors[:3]
+    ordered = settings.causal or window is not None or alibi_slopes is not None
     check_shards(q, k, ordered)
     if problem.heads % ranks.size:
         raise ValueError(f"q has {problem.heads} heads, which {ranks.size} ranks cannot share; use ring_attention")

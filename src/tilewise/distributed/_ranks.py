@@ -13,6 +13,8 @@ class Ranks:
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         if not dist.is_available() or not dist.is_initialized():
             raise RuntimeError("there is no process group; call torch.distributed.init_process_group first")
+        if not (group is None or isinstance(group, dist.ProcessGroup) or group is dist.GroupMember.NON_GROUP_MEMBER):
+            raise TypeError(f"group is a {type(group).__name__}; it must be a ProcessGroup, or None for all ranks")
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not in group; make the call on the group's members only")
@@ -46,11 +48,12 @@ class Ranks:
         return incoming.to(by_rank.device)
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        outgoing = self._sendable(tensor)
+        # As bytes, since no backend takes every dtype.
+        outgoing = self._sendable(tensor).flatten().view(torch.uint8)
         incoming = [torch.empty_like(outgoing) for _ in range(self.size)]
         dist.all_gather(incoming, outgoing, group=self.group)
-        return [part.to(tensor.device) for part in incoming]
+        return [part.view(tensor.dtype).view(tensor.shape).to(tensor.device) for part in incoming]
 
     def _sendable(self, tensor: Tensor) -> Tensor:
-        """gloo cannot send from a GPU's memory."""
-        return (tensor.cpu() if self._through_host else tensor).contiguous()
+        """Only memory travels, without a lazy sign or conjugation. gloo cannot send from a GPU's."""
+        return (tensor.cpu() if self._through_host else tensor).contiguous().resolve_conj().resolve_neg()

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api.arguments import BackendName
-from tilewise._api.dense import gather
+from tilewise._api.dense import dense_call
 from tilewise._checks import describe
-from tilewise._problem import LSE_ONLY, Options, Tensors
+from tilewise._ops.backward import gradients, in_memory
+from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors
 from tilewise.distributed._ranks import Ranks
 from tilewise.distributed._sharding import check_shards
 
@@ -44,13 +45,13 @@ def ring_attention(
         The output for this rank's tokens.
     """
     ranks = Ranks(group)
-    tensors, options = gather(
+    tensors, options = dense_call(
         q, k, v, causal=causal, scale=scale, softcap=softcap, deterministic=deterministic, backend=backend
     )
     # A bad call must fail before any transfer has started.
     describe(tensors, options)
     check_shards(tensors.q, tensors.k, options.causal)
-    return _RingAttention.apply(*tensors[:3], options._replace(stat_planes=LSE_ONLY), ranks)
+    return _RingAttention.apply(*tensors[:3], options._replace(stat_planes=TRAINING_STATS), ranks)
 
 
 class _Step(NamedTuple):
@@ -77,25 +78,35 @@ def _steps(q: Tensor, k: Tensor, v: Tensor, options: Options, ranks: Ranks) -> I
             k, v = receive()
 
 
-def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """`merge_attention` in place. Its float32 temporaries would be the largest tensors of the whole pass."""
-    share = torch.sigmoid(part_lse - lse)[..., None]
-    out.mul_(1 - share).addcmul_(part, share)
-    lse.copy_(torch.logaddexp(lse, part_lse))
+def _merge_into(out: Tensor, stats: Tensor, part: Tensor, part_stats: Tensor) -> None:
+    """`merge_attention` in place, whose float32 temporaries would be the largest tensors of the whole pass.
+
+    It keeps each log-sum-exp in two numbers, as one call does. At huge scores, one number has no room for the sum.
+    """
+    level = torch.maximum(stats[1], part_stats[1]).clamp(min=torch.finfo(stats.dtype).min)
+    own, other = ((planes[1] - level) + planes[2] for planes in (stats, part_stats))
+    total = torch.logaddexp2(own, other)
+    unseen = total.isneginf()
+    total.masked_fill_(unseen, 0)
+    out.mul_(torch.exp2(own - total)[..., None]).addcmul_(part, torch.exp2(other - total)[..., None])
+    rounded = level + total
+    stats[2] = (level - rounded) + total
+    stats[1] = rounded.masked_fill(unseen, -torch.inf)
+    stats[0] = stats[1] / LOG2_E
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, ranks: Ranks) -> Tensor:
         for hops, step in enumerate(_steps(q, k, v, options, ranks)):
-            part, part_lse = _ops.attend(step.tensors, step.options)
-            assert part_lse is not None
+            part, part_stats = _ops.attend(step.tensors, step.options)
+            assert part_stats is not None
             if hops == 0:
-                out, lse = part.to(part_lse.dtype), part_lse[0]
+                out, stats = part.to(part_stats.dtype), part_stats
             else:
-                _merge_into(out[:, :, step.rows], lse[:, :, step.rows], part, part_lse[0])
+                _merge_into(out[:, :, step.rows], stats[..., step.rows], part, part_stats)
         out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, stats)
         ctx.options, ctx.ranks = options, ranks
         return out
 
@@ -103,14 +114,14 @@ class _RingAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         """The sums of dk and dv follow their keys one step behind, and a last hop brings them home."""
-        q, k, v, out, lse = ctx.saved_tensors
-        dq = torch.zeros_like(q, dtype=lse.dtype)
-        dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (k, v))
+        q, k, v, out, stats = ctx.saved_tensors
+        d_out = in_memory(d_out)
+        dq = torch.zeros_like(q, dtype=stats.dtype)
+        dk, dv = (x.new_zeros(x.shape, dtype=stats.dtype) for x in (k, v))
         receive = None
         for step in _steps(q, k, v, ctx.options, ctx.ranks):
-            parts = _ops.gradients_from_lse(
-                step.tensors, step.options, *(x[:, :, step.rows] for x in (out, lse, d_out))
-            )
+            saved = Saved(out[:, :, step.rows], stats[..., step.rows], d_out[:, :, step.rows], None)
+            parts = gradients(step.tensors, step.options, saved, bias_gradient=False)[:3]
             if receive is not None:
                 dk, dv = receive()
             for total, place, part in zip((dq, dk, dv), (step.rows, step.keys, step.keys), parts, strict=True):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewise._api.arguments import integer, required_tensor
 from tilewise._problem import FP8_DTYPES
 from tilewise.distributed._ranks import Ranks
 
@@ -16,10 +17,11 @@ from tilewise.distributed._ranks import Ranks
 def shard_sequence(x: Tensor, dim: int, *, group: "dist.ProcessGroup | None" = None) -> Tensor:
     """This rank's share of a whole sequence, in the balanced order. Differentiable, and sends nothing."""
     ranks = Ranks(group)
+    dim = _sequence_axis("x", x, dim)
     if x.shape[dim] % (2 * ranks.size):
         raise ValueError(
-            f"x has {x.shape[dim]} tokens, which {ranks.size} ranks cannot share in two equal chunks each; "
-            f"pad it to a multiple of {2 * ranks.size}"
+            f"x has {x.shape[dim]} tokens in dim {dim}, which {ranks.size} ranks cannot share "
+            f"in two equal chunks each; pad it to a multiple of {2 * ranks.size}"
         )
     return torch.cat(pairs_by_rank(x, dim, ranks.size)[ranks.rank], dim)
 
@@ -27,10 +29,20 @@ def shard_sequence(x: Tensor, dim: int, *, group: "dist.ProcessGroup | None" = N
 def gather_sequence(shard: Tensor, dim: int, *, group: "dist.ProcessGroup | None" = None) -> Tensor:
     """The whole sequence in its natural order, on every rank. It has no gradient."""
     ranks = Ranks(group)
-    _check_halves("shard", shard.shape[dim])
+    dim = _sequence_axis("shard", shard, dim)
+    _check_halves(f"dim {dim} of shard", shard.shape[dim])
+    if shard.is_meta:
+        raise ValueError("shard is a meta tensor, which holds nothing to send; pass one with values")
     if shard.requires_grad and torch.is_grad_enabled():
         raise ValueError("shard requires a gradient, which gather_sequence does not carry; detach it")
     return in_natural_order(ranks.gather(shard), dim)
+
+
+def _sequence_axis(name: str, tensor: Tensor, dim: int) -> int:
+    rank, dim = required_tensor(name, tensor).ndim, integer("dim", dim)
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim is {dim}, but {name} has shape {tuple(tensor.shape)}; give the axis of its tokens")
+    return dim
 
 
 def pairs_by_rank(whole: Tensor, dim: int, ranks: int) -> list[tuple[Tensor, Tensor]]:

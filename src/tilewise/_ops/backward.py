@@ -1,0 +1,77 @@
+"""The backward pass, as eager autograd, the operators and ring attention share it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
+
+from tilewise import _dispatch
+from tilewise._ops.routing import needs_operator
+from tilewise._ops.schema import flatten
+from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors
+
+
+def gradients(tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool) -> tuple[Any, ...]:
+    """Those of q, k, v, bias and sinks. If `saved` was taken over more keys than these, dq is these keys' share."""
+    # With create_graph=True the operator is used as well, for the error that it gives when differentiated.
+    if needs_operator(tensors + saved) or torch.is_grad_enabled():
+        call = flatten(tensors, options)
+        *qkv, d_bias, d_sinks = torch.ops.tilewise.attention_backward(*saved, bias_gradient, *call)
+        return (*qkv, d_bias if bias_gradient else None, None if tensors.sinks is None else d_sinks)
+    return run_backward(tensors, options, saved, bias_gradient)
+
+
+def run_backward(
+    tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    if not saved.stats.is_contiguous():
+        saved = saved._replace(stats=saved.stats.contiguous())
+    found = _dispatch.backward(tensors, options, saved, bias_gradient)(tensors, saved)
+    d_sinks = None
+    if tensors.sinks is not None:
+        sinks = tensors.sinks.to(saved.stats.dtype)[:, None] * LOG2_E
+        weights = torch.exp2(sinks - saved.stats[1] - saved.stats[2]).masked_fill(sinks.isneginf(), 0)
+        d_sinks = -(weights * found.delta).sum((0, 2)).to(tensors.sinks.dtype)
+    return found.q, found.k, found.v, found.bias, d_sinks
+
+
+def in_memory(upstream: Tensor) -> Tensor:
+    """Autograd may hand on a sparse gradient, as `gather` can, or zeros with no memory behind them, as `sgn` does."""
+    if is_legacy_batchedtensor(upstream):
+        raise RuntimeError(
+            "tilewise attention takes one upstream gradient at a time; leave is_grads_batched and vectorize unset"
+        )
+    if upstream.layout is not torch.strided:
+        return upstream.to_dense()
+    return upstream.new_zeros(upstream.shape) if upstream._is_zerotensor() else upstream
+
+
+def keep_for_backward(ctx: Any, tensors: Tensors, options: Options, out: Tensor, stats: Tensor) -> None:
+    ctx.save_for_backward(out, stats, *tensors)
+    ctx.set_materialize_grads(False)
+    ctx.options = options
+
+
+def backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, stats, *inputs = ctx.saved_tensors
+    if ctx.options.stat_planes != TRAINING_STATS:
+        raise RuntimeError("this attention call was traced without gradients; trace it with inputs that require them")
+    d_out = torch.zeros_like(out) if d_out is None else in_memory(d_out)
+    saved, wanted = Saved(out, stats, d_out, None if d_stats is None else in_memory(d_stats)[0]), ctx.needs_input_grad
+    found = gradients(Tensors(*inputs), ctx.options, saved, wanted[3])
+    return found + (None,) * (len(wanted) - len(found))
+
+
+class EagerAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        tensors, options = Tensors(*arguments[:-1]), arguments[-1]
+        out, stats = _dispatch.forward(tensors, options)(tensors)
+        assert stats is not None
+        keep_for_backward(ctx, tensors, options, out, stats)
+        return out, stats
+
+    backward = staticmethod(backward)  # type: ignore[assignment]

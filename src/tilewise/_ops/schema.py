@@ -1,0 +1,33 @@
+"""A call as the flat arguments of an operator.
+
+Exported programs pass them by position, so none may move. A new field of `Tensors` or `Options` goes at the end of
+`CALL`, with a default, and `flatten` and `split` learn its place.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewise._problem import NewTokens, Options, Tensors
+
+CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
+    "Tensor? dropout_seed, Tensor? q_offsets, Tensor? k_offsets, Tensor? cache_lengths, Tensor? cache_rows, "
+    "Tensor? left_padding, Tensor? block_table, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, "
+    "bool causal, SymInt? left, SymInt? right, float? scale, float? softcap, float dropout_p, bool deterministic, "
+    "str? backend, SymInt stat_planes, bool top_left, SymInt appended, bool batch_invariant, SymInt? splits"
+)
+NEW_TOKENS = "Tensor new_k, Tensor new_v, Tensor? cos, Tensor? sin, bool interleaved"
+_TENSORS, _OPTIONS = 17, 13
+
+
+def flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
+    return (*tensors[:_TENSORS], *options[:_OPTIONS])
+
+
+def split(call: Sequence[Any]) -> tuple[Tensors, Options]:
+    return Tensors(*call[:_TENSORS]), Options(*call[_TENSORS : _TENSORS + _OPTIONS])
+
+
+def split_append(arguments: Sequence[Any]) -> tuple[Tensors, Options, NewTokens, bool]:
+    """`NEW_TOKENS` and then `CALL`."""
+    return *split(arguments[5:]), NewTokens(*arguments[:4]), arguments[4]
