@@ -40,6 +40,22 @@ def test_rows_that_no_part_saw_stay_zero_with_finite_gradients():
     assert all((gradient == 0).all() for gradient in torch.autograd.grad((merged, merged_lse), (out, lse), upstream))
 
 
+@pytest.mark.parametrize("no_keys", [-torch.inf, torch.inf])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_part_that_saw_no_key_in_a_row_is_not_read_there(no_keys, packed):
+    out, lse = (torch.randn(3, 2, 4), torch.randn(2, 3)) if packed else (torch.randn(1, 2, 3, 4), torch.randn(1, 2, 3))
+    leaves = [x.requires_grad_() for x in (torch.full_like(out, torch.nan), torch.full_like(lse, no_keys), out, lse)]
+    merged = tilewise.merge_attention([leaves[:2], leaves[2:]])
+    torch.testing.assert_close(merged, (out, lse), rtol=0, atol=0)
+    gradients = torch.autograd.grad(merged[0].sum() + merged[1].sum(), leaves)
+    torch.testing.assert_close(
+        gradients, [torch.full_like(x, wanted) for x, wanted in zip(leaves, (0, 0, 1, 1), strict=True)]
+    )
+    alone, alone_lse = tilewise.merge_attention([leaves[:2]])
+    assert (alone == 0).all()
+    assert alone_lse.isneginf().all()
+
+
 @pytest.mark.parametrize("level", [0.0, 1e9, -1e9])
 def test_equal_parts_weigh_the_same_at_any_level(level):
     lse = torch.full((1, 1, 1), level)

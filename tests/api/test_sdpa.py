@@ -197,3 +197,11 @@ def test_compiles_to_one_graph_for_every_length(leading, mask):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         sdpa(**dict.fromkeys(("query", "key", "value"), torch.zeros(2, 4, 5, 8)) | change)
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 2, 2)])
+def test_the_output_is_contiguous_at_other_ranks_than_four(device, batch):
+    x = torch.randn(20, *batch, 64, device=device).bfloat16().movedim(0, -2)
+    out = sdpa(x, x, x)
+    assert out.is_contiguous()
+    assert torch.equal(out, sdpa(*[x.contiguous()] * 3))

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from tilewise._problem import Options
 from tilewise.distributed import _ring, all_to_all_attention, gather_sequence, ring_attention, shard_sequence
@@ -67,6 +68,22 @@ def test_autocast(one_rank, call):
         out = call(q, q, q, causal=True)
     out.sum().backward()
     assert (out.dtype, q.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+@both_calls
+def test_the_results_of_functional_collectives_as_inputs(one_rank, call):
+    def run(wrap):
+        out = call(q, wrap(k), wrap(v), causal=True)
+        return out, *torch.autograd.grad(out, q, wrap(d_out))
+
+    q, k, v, d_out = shard().requires_grad_(), shard(), shard(), shard()
+    torch.testing.assert_close(run(AsyncCollectiveTensor), run(torch.clone), rtol=0, atol=0)
+
+
+def test_gathering_keeps_lazy_signs_and_any_dtype(one_rank):
+    z = torch.randn(4, 3, dtype=torch.complex64)
+    for x in (z.conj(), z.conj().imag, z.real.to(torch.float8_e4m3fn), z.real > 0):
+        torch.testing.assert_close(gather_sequence(x, 0), x, rtol=0, atol=0)
 
 
 def test_the_helpers_refuse_what_they_cannot_do(one_rank):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.distributed.worker import CPU_CASES, GPU_CASES, whole_inputs
+from tests.distributed.worker import CPU_CASES, GPU_CASES, extreme_inputs, whole_inputs
 from tests.support.tolerance import assert_within_tolerance
 from tilewise._tools.judge import Judge
 
@@ -72,6 +72,15 @@ def test_each_rank_receives_from_the_one_before(results, world):
     received = results(world, "passed on")
     for rank, tensor in enumerate(received):
         assert (tensor == (rank - 1) % len(received) + 1).all()
+
+
+@pytest.mark.parametrize("world", CPU_WORLDS)
+def test_a_ring_at_huge_scores_and_with_steps_that_see_nothing(results, world):
+    q, k, v = (x.double() for x in extreme_inputs())
+    out, _ = reference_attention(q, k, v.requires_grad_(), scale=1.0)
+    exact = [out.float(), torch.autograd.grad(out.sum(), v)[0].float()]
+    for found in results(world, "extreme"):
+        torch.testing.assert_close(found, exact)
 
 
 def test_the_balanced_order(results):

@@ -85,6 +85,24 @@ def run_case(case, device, group):
     return found
 
 
+def extreme_inputs():
+    """q, k and v whose first channel gives every key one huge score, or half of them -inf. The scale is to be 1."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.zeros(1, 3, 16, 8), torch.zeros(1, 3, 16, 8), torch.randn(1, 3, 16, 8, generator=generator)
+    q[..., 0] = torch.tensor([2.0**14, -(2.0**14), 2.0**100])[:, None]
+    k[:, :2, :, 0] = 2.0**14
+    k[:, 2, :6, 0] = k[:, 2, 10:, 0] = -(2.0**100)
+    return q, k, v
+
+
+def run_extreme():
+    """The output and dv."""
+    q, k, v = (shard_sequence(x, 2) for x in extreme_inputs())
+    out = ring_attention(q, k, v.requires_grad_(), scale=1.0)
+    out.sum().backward()
+    return [gather_sequence(x, 2) for x in (out.detach(), v.grad)]
+
+
 def heads_refusal():
     try:
         all_to_all_attention(*[torch.zeros(1, 3, 2, 8)] * 3)
@@ -106,6 +124,7 @@ def run_rank(rank, folder, backend, device, size):
     if device == "cpu":
         # In these groups a member's rank is not its rank in the world.
         pair, _ = dist.new_subgroups_by_enumeration([[first, first + size // 2] for first in range(size // 2)])
+        save("extreme", run_extreme())
         save("refusal", heads_refusal())
     save("positions", shard_sequence(torch.arange(4 * size), 0))
     for name, case in (CPU_CASES if device == "cpu" else GPU_CASES).items():
