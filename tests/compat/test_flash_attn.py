@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,7 +93,13 @@ def every_entry_point(qkv):
     [
         ({"softmax_scale": 0.7, "softcap": 1.5}, {"scale": 0.7, "softcap": 1.5}),
         ({"window_size": (2, -1)}, {"window": (2, None)}),
-        ({"window_size": [-1, 0]}, {"causal": True}),
+        ({"window_size": [-1, 0], "softcap": -1.0}, {"causal": True}),
+        ({"window_size": (np.int64(2), np.int32(-1))}, {"window": (2, None)}),
+        ({"window_size": np.array([-1, 1])}, {"window": (None, 1)}),
+        ({"window_size": torch.tensor([2, -1])}, {"window": (2, None)}),
+        ({"window_size": (torch.tensor(3), torch.tensor(1))}, {"window": (3, 1)}),
+        ({"softmax_scale": torch.tensor(0.5), "softcap": np.float32(1.5)}, {"scale": 0.5, "softcap": 1.5}),
+        ({"alibi_slopes": torch.ones(2, requires_grad=True)}, {"alibi_slopes": torch.ones(2)}),
         ({"window_size": (3, 2), "causal": True}, {"window": (3, 0)}),
         ({"alibi_slopes": torch.tensor([[0.5, 0.1], [1, 0]])}, {"alibi_slopes": torch.tensor([[0.5, 0.1], [1, 0]])}),
     ],
@@ -109,6 +116,28 @@ def test_every_entry_point_but_the_cached_one_drops_and_returns_the_lse():
         out, lse, _ = call(*arguments, 1.0, return_attn_probs=True)
         assert not out.any()
         assert lse.shape == ((2, 18) if out.ndim == 3 else (2, 2, 9))
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(torch.bfloat16, 99840), (torch.float32, 3)])
+def test_autocast_leaves_16_bit_inputs_alone_and_casts_wider_ones(dtype, value):
+    qkv = torch.zeros(2, 9, 3, 2, 8, dtype=dtype)
+    qkv[:, :, 2] = value
+    for call, *arguments in every_entry_point(qkv)[:-1]:
+        with torch.autocast("cpu", torch.float16):
+            out = call(*arguments)
+        assert out.dtype == (torch.float16 if dtype == torch.float32 else dtype)
+        assert (out == value).all()
+
+
+def test_autocast_is_left_out_on_the_device_and_when_compiled(device):
+    q = torch.zeros(2, 150, 4, 64, device=device, dtype=torch.bfloat16)
+
+    def run(q, v):
+        with torch.autocast(device.type, torch.float16):
+            return fa.flash_attn_func(q, q, v)
+
+    for call in (run, torch.compile(run, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(call(q, q + 1e5), q + 99840, atol=0, rtol=0)
 
 
 def test_varlen_with_empty_sequences_and_trailing_tokens(device):
@@ -130,6 +159,41 @@ def test_varlen_reads_pages_through_a_block_table():
     out = fa.flash_attn_varlen_func(q, k, v, q_offsets, int32([0, 10, 16]), 5, 10, causal=True, block_table=table)
     for rows, pages, length in zip(spans(q_offsets), table, (10, 6), strict=True):
         assert_close(out[rows], exact(q[rows], *(x[pages].flatten(0, 1)[:length] for x in (k, v)), causal=True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_paged_call_runs_on_inputs_that_require_a_gradient_and_refuses_the_backward(compiled):
+    q, k, v = normal((3, 2, 8), (2, 4, 2, 8), (2, 4, 2, 8))
+    q_offsets, k_offsets, table = int32([0, 3]), int32([0, 4]), int32([[1]])
+
+    def run(q):
+        return fa.flash_attn_varlen_func(q, k, v, q_offsets, k_offsets, 3, 4, block_table=table).mul_(2)
+
+    out = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run)(q.requires_grad_())
+    assert_close(out, 2 * exact(q, k[1], v[1]))
+    with pytest.raises(RuntimeError, match="block_table has no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("wanting", range(7))
+def test_a_cached_call_runs_whichever_input_requires_a_gradient(wanting):
+    tensors = [*normal((1, 2, 2, 8), *[(1, 6, 2, 8)] * 2, *[(1, 2, 2, 8)] * 2), *tables(6, 4)]
+    wanted = fa.flash_attn_with_kvcache(*(x.clone() for x in tensors), 3, causal=True, return_softmax_lse=True)
+    tensors[wanting].requires_grad_()
+    found = fa.flash_attn_with_kvcache(*tensors, 3, causal=True, return_softmax_lse=True)
+    assert_close(found, wanted)
+    assert tensors[1].grad_fn is tensors[2].grad_fn is None
+    for result in found:
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            result.sum().backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("length", "splits"), [(np.int64(3), np.int32(2)), (np.uint8(3), torch.tensor(-1))])
+def test_a_cached_call_takes_integers_of_any_kind(length, splits, causal):
+    tensors = [*normal((1, 2, 2, 8), *[(1, 6, 2, 8)] * 2, *[(1, 2, 2, 8)] * 2), *tables(6, 4)]
+    wanted = fa.flash_attn_with_kvcache(*(x.clone() for x in tensors), 3, causal=causal)
+    assert_close(fa.flash_attn_with_kvcache(*tensors, length, causal=causal, num_splits=splits), wanted)
 
 
 @pytest.mark.parametrize("num_splits", [0, 2, 3, 64])
@@ -158,6 +222,7 @@ def test_decoding_appends_to_the_chosen_rows_and_reads_no_unused_slot(device, nu
     [
         (3, {"causal": True}, True),
         (3, {"window_size": (15, -1)}, True),
+        (3, {"window_size": (-1, 2)}, True),
         (2, {"causal": True}, True),
         (3, {}, False),
         (3, {"window_size": (16, -1)}, False),
@@ -187,8 +252,8 @@ def test_rotary_positions(queries, options, advance, interleaved):
         ({"rotary_cos": torch.ones(16, 4)}, ValueError, "rotary_sin is missing"),
         ({"rotary_cos": torch.ones(8, 4), "rotary_sin": torch.ones(8, 4)}, ValueError, "rotary_cos covers 8"),
         ({"softmax_scale": torch.nan}, ValueError, "softmax_scale is nan"),
-        ({"window_size": 4}, TypeError, "window_size is 4"),
-        ({"num_splits": -1}, ValueError, "num_splits is -1"),
+        ({"window_size": 4}, TypeError, "window_size is .*pair"),
+        ({"num_splits": 1.5}, TypeError, "num_splits is "),
         ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes has shape"),
     ],
 )

@@ -1,5 +1,6 @@
 """flash-attn's padding helpers and rotary embedding."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -98,3 +99,65 @@ def test_the_module_turns_q_and_k_in_place(layout, scale_base):
     given = {"stacked": [qkv], "grouped": [qkv.flatten(2, 3)], "apart": [qkv[:, :, 0], qkv[:, :, 1:]]}[layout]
     module(*given, seqlen_offset=2, num_heads_q=2)
     assert_close(qkv, wanted)
+
+
+def test_the_names_that_models_import():
+    qkv, table = torch.randn(1, 5, 3, 2, 8), tables(7, 4)
+    wanted = qkv.clone()
+    for part in range(2):
+        wanted[0, :, part] = turned(qkv[0, :, part], *table, range(2, 7), True)
+    assert rotary.apply_rotary is apply_rotary
+    assert_close(rotary.ApplyRotaryEmb.apply(qkv[:, :, 0], *table, True, False, np.int64(2)), wanted[:, :, 0])
+    assert_close(rotary.ApplyRotaryEmbKV_.apply(qkv[:, :, 1:].clone(), *table, True, 2), wanted[:, :, 1:])
+    assert_close(rotary.ApplyRotaryEmbQKV_.apply(qkv, *table, None, None, True, torch.tensor(2)), wanted)
+
+
+def test_the_scale_buffer_sets_the_decay():
+    assert rotary.RotaryEmbedding(8).scale is None
+    module = rotary.RotaryEmbedding(8, scale_base=1)
+    assert_close(dict(module.named_buffers())["scale"], (torch.arange(4) / 4 + 0.4) / 1.4)
+    assert not module.state_dict()
+    module.scale.fill_(2)
+    # The decay is centred on the second of two tokens, and the first is not turned.
+    assert module(torch.ones(1, 2, 3, 1, 8))[0, 0, :, 0, 0].tolist() == [0.5, 2, 1]
+
+
+def test_tables_made_in_inference_mode_are_made_again_for_training():
+    module, x = rotary.RotaryEmbedding(8), torch.ones(5, 4, requires_grad=True)
+    with torch.inference_mode():
+        module(torch.ones(1, 5, 3, 1, 8))
+        held = module._cos_cached
+        module(torch.ones(1, 5, 3, 1, 8))
+        assert module._cos_cached is held
+    module._update_cos_sin_cache(5, x.device, x.dtype)
+    assert_close(torch.autograd.grad((x * module._cos_cached).sum(), x)[0], held)
+
+
+@pairings
+def test_rotary_and_padding_leave_autocast_out(device, interleaved):
+    qkv = torch.randn(1, 5, 3, 2, 8, device=device).bfloat16() * 1e5
+    table = [x.to(qkv) for x in tables(5, 2)]
+
+    def run():
+        q, kv = qkv[:, :, 0].clone(), qkv[:, :, 1:].clone()
+        return [
+            rotary.rotate_half(q, interleaved),
+            rotary.apply_rotary_emb_torch(q, *table, interleaved),
+            rotary.RotaryEmbedding(4, interleaved=interleaved, scale_base=4)(qkv.clone()),
+            rotary.RotaryEmbedding(4, interleaved=interleaved)(q, kv),
+            bert_padding.pad_input(qkv[0], torch.arange(5, device=device), 2, 3),
+        ]
+
+    with torch.autocast(device.type, torch.float16):
+        found = run()
+    torch.testing.assert_close(found, run(), atol=0, rtol=0)
+
+
+def test_rotary_and_padding_compile_whole():
+    module, qkv, indices = rotary.RotaryEmbedding(4, scale_base=4), torch.randn(1, 5, 3, 2, 8), torch.arange(5)
+
+    def run(qkv):
+        return bert_padding.pad_input(module(qkv.clone(), seqlen_offset=2)[0], indices, 2, 3)
+
+    wanted = run(qkv)
+    assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(qkv), wanted)

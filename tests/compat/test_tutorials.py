@@ -60,3 +60,29 @@ def test_what_the_write_ups_leave_undefined_is_refused():
         tutorials.call_flash_decoding(short, long, long)
     with pytest.raises(ValueError, match="have 3, 4 and 4 dimensions"):
         tutorials.flash_attention_triton(short[0], long, long)
+
+
+def test_autocast_leaves_16_bit_inputs_alone():
+    q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
+    v = q + 1e5
+    with torch.autocast("cpu", torch.float16):
+        outs = [
+            tutorials.custom_attention_forward(q, q, v, sm_scale=torch.tensor(0.5)),
+            tutorials.flash_attention_triton(q, q, v),
+            tutorials.flash_attention_triton(q[0], q[0], v[0])[None],
+            tutorials.call_flash_attention_v3(q[0], q[0], v[0])[None],
+            tutorials.call_flash_decoding(q, q, v),
+        ]
+    torch.testing.assert_close(outs, [v] * 5, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("version", "options"), [("v1", {}), ("v3", {"use_fp8": True})])
+def test_the_forward_only_calls_refuse_a_gradient_when_it_is_taken(device, version, options):
+    if options and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    call, qkv = getattr(tutorials, f"call_flash_attention_{version}"), torch.randn(3, 70, 2, 16, device=device).half()
+    wanted = call(*qkv, is_causal=not options, **options)
+    out = call(*qkv.requires_grad_(), is_causal=not options, **options)
+    assert torch.equal(out, wanted)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()

@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tilewise._api.arguments import flag
+
 # Each top-level module, and the distribution that it comes from upstream.
 _DISTRIBUTIONS = {"flash_attn": "flash_attn", "flash_attn_interface": "flash_attn_3"}
 
@@ -28,6 +30,7 @@ def install(*, force: bool = False) -> bool:
     Returns:
         Whether the two names now resolve to tilewise.
     """
+    force = flag("force", force)
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return True
     real = [name for name in _DISTRIBUTIONS if name in sys.modules or importlib.util.find_spec(name) is not None]

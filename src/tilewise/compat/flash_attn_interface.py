@@ -3,25 +3,46 @@
 docs/adapters.md lists what differs.
 """
 
+import functools
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewise._api.arguments import PACKED, Window, check_rank, optional_tensor
+from tilewise._api.arguments import PACKED, Window, check_rank, flag, optional_int, required_tensor
 from tilewise._api.dense import attention
+from tilewise._api.merge import merge_attention
 from tilewise._api.varlen import varlen_attention
-from tilewise._problem import FP8_DTYPES
-from tilewise.compat._flash import BATCHED, attend_to_cache, heads_first, score_options, split_qkv, with_their_names
-from tilewise.compat._packing import locate_tokens, used_first
+from tilewise._checks import FLOAT_DTYPES
+from tilewise._problem import FP8_DTYPES, MAX_HEAD_DIM
+from tilewise.compat._descale import for_each_head, widened
+from tilewise.compat._flash import (
+    IN_QKV,
+    check_tokens,
+    heads_first,
+    score_options,
+    split_count,
+    split_qkv,
+    with_flash_names,
+)
+from tilewise.compat._flash_cache import attend_to_cache
+from tilewise.compat._packing import check_beside, check_indices, count_sequences, used_first
+from tilewise.compat._wrapping import forward_only, outside_autocast
 
 # The release whose interface this is.
 __version__ = "3.0.0"
 
-__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+]
 
 
-@with_their_names()
+@with_flash_names()
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -45,22 +66,32 @@ def flash_attn_func(
 
     With return_attn_probs it gives the output and the log-sum-exp.
     """
-    _refuse(qv, attention_chunk, pack_gqa, sm_margin, num_splits)
     q, k, v = heads_first("q", q), heads_first("k", k), heads_first("v", v)
-    found = attention(
+    _refuse("attention", q, qv, attention_chunk, pack_gqa, sm_margin, num_splits)
+    call = outside_autocast(attention, q, k, v)
+    if q.dtype in FP8_DTYPES:
+        call = forward_only(call, "FP8 attention", q, k, v, q_descale, k_descale, v_descale)
+    found = call(
         q,
         k,
         v,
-        q_scale=_for_each_head("q_descale", q_descale, q.shape[0], q.shape[1]),
+        q_scale=None if q_descale is None else for_each_head("q", q, q_descale, q.shape[0], q.shape[1], "q"),
         k_scale=k_descale,
         v_scale=v_descale,
         deterministic=deterministic,
         return_lse=return_attn_probs,
         **score_options(softmax_scale, causal, window_size, softcap),
     )
-    return (found[0].transpose(1, 2), found[1]) if return_attn_probs else found.transpose(1, 2)
+    return (
+        (found[0].transpose(1, 2).contiguous(), found[1]) if return_attn_probs else found.transpose(1, 2).contiguous()
+    )
 
 
+# The packed form rewords errors in its own way.
+_dense = inspect.unwrap(flash_attn_func)
+
+
+@with_flash_names(**IN_QKV)
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
@@ -78,13 +109,15 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` with qkv as (batch, seq, 3, heads, dim), or (batch, seq, num_heads_q + 2 * kv_heads, dim)."""
     q, k, v = split_qkv(qkv, num_heads_q)
-    return flash_attn_func(
+    if qkv.ndim == 4 and q.shape[2] % k.shape[2]:
+        raise ValueError(f"num_heads_q is {num_heads_q}, not a multiple of the {k.shape[2]} key heads left in qkv")
+    return _dense(
         q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap,
         deterministic=deterministic, sm_margin=sm_margin, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
-@with_their_names()
+@with_flash_names()
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -114,26 +147,31 @@ def flash_attn_varlen_func(
 
     seqused_q and seqused_k keep only the first tokens of each sequence; the other queries get zeros.
     """
-    _refuse(qv, attention_chunk, pack_gqa, sm_margin, num_splits)
-    q = _widened("q", q, q_descale, cu_seqlens_q)
-    k, v = _widened("k", k, k_descale, cu_seqlens_k), _widened("v", v, v_descale, cu_seqlens_k)
+    q = widened("q", q, q_descale, "cu_seqlens_q", cu_seqlens_q)
+    k = widened("k", k, k_descale, "cu_seqlens_k", cu_seqlens_k)
+    v = widened("v", v, v_descale, "cu_seqlens_k", cu_seqlens_k)
+    _refuse("varlen_attention", q, qv, attention_chunk, pack_gqa, sm_margin, num_splits)
     if seqused_q is not None:
-        q_order, cu_seqlens_q = _used_first("seqused_q", cu_seqlens_q, seqused_q, q)
+        q_order, cu_seqlens_q = _used_first("q", q, cu_seqlens_q, seqused_q)
         q = q[q_order]
     if seqused_k is not None:
-        k_order, cu_seqlens_k = _used_first("seqused_k", cu_seqlens_k, seqused_k, k)
+        k_order, cu_seqlens_k = _used_first("k", k, cu_seqlens_k, seqused_k)
+        check_rank("v", v, PACKED)
+        if v.shape[0] != k.shape[0]:
+            raise ValueError(f"k has {k.shape[0]} tokens and v has {v.shape[0]}; they must be equal")
         k, v = k[k_order], v[k_order]
     options = score_options(softmax_scale, causal, window_size, softcap)
-    found = varlen_attention(
+    found = outside_autocast(varlen_attention, q, k, v)(
         q, k, v, cu_seqlens_q, cu_seqlens_k, deterministic=deterministic, return_lse=return_attn_probs, **options
     )
-    if seqused_q is None:
-        return found
-    restore = q_order.argsort()
-    return (found[0][restore], found[1][:, restore]) if return_attn_probs else found[restore]
+    out, lse = found if return_attn_probs else (found, None)
+    if seqused_q is not None:
+        restore = q_order.argsort()
+        out, lse = out[restore], None if lse is None else lse[:, restore]
+    return out.contiguous() if lse is None else (out.contiguous(), lse)
 
 
-@with_their_names(block_table="page_table")
+@with_flash_names(block_table="page_table", return_lse="return_softmax_lse")
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -168,80 +206,102 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """`tilewise.cached_attention` on (batch, seq, heads, dim), or on (tokens, heads, dim) with cu_seqlens_q.
 
+    cu_seqlens_k_new packs k and v likewise. It is fastest when it is the same tensor as cu_seqlens_q.
+
     With return_softmax_lse it gives the output, the log-sum-exp, and two empty tensors in place of the partial sums.
     """
-    _refuse(qv, attention_chunk, pack_gqa, sm_margin)
+    q = widened("q", q, q_descale, "cu_seqlens_q", cu_seqlens_q)
+    _refuse("cached_attention", q, qv, attention_chunk, pack_gqa, sm_margin)
     if scheduler_metadata is not None:
         raise ValueError("scheduler_metadata plans FlashAttention-3's own kernel; leave it unset")
-    _check_new_offsets(cu_seqlens_q, cu_seqlens_k_new, k is not None)
-    q = _widened("q", q, q_descale, cu_seqlens_q)
     # FP8 tokens come in the cache's units, and the cache divides what it is given by its scale.
     if isinstance(k, Tensor) and k.dtype in FP8_DTYPES:
-        k = _widened("k", k, k_descale, cu_seqlens_q)
+        k = widened("k", k, k_descale, "cu_seqlens_k_new", cu_seqlens_k_new)
     if isinstance(v, Tensor) and v.dtype in FP8_DTYPES:
-        v = _widened("v", v, v_descale, cu_seqlens_q)
-    out, lse = attend_to_cache(
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens,
-        q_offsets=cu_seqlens_q,
-        block_table=optional_tensor("page_table", page_table),
+        v = widened("v", v, v_descale, "cu_seqlens_k_new", cu_seqlens_k_new)
+    options = score_options(softmax_scale, causal, window_size, softcap)
+    options.update(
+        block_table=page_table,
         cache_rows=cache_batch_idx,
         left_padding=cache_leftpad,
         rotary_interleaved=rotary_interleaved,
-        rotary_starts=rotary_seqlens,
         k_scale=k_descale,
         v_scale=v_descale,
-        splits=num_splits or None,
+        splits=split_count(num_splits),
         return_lse=return_softmax_lse,
-        **score_options(softmax_scale, causal, window_size, softcap),
+    )
+    out, lse = attend_to_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, options,
+        q_offsets=cu_seqlens_q,
+        new_offsets=cu_seqlens_k_new,
+        rotary_starts=rotary_seqlens,
+        is_local=None if rotary_cos is None else functools.partial(_is_local, q, max_seqlen_q),
     )  # fmt: skip
-    return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
+    return out.contiguous() if lse is None else (out.contiguous(), lse, lse.new_empty(0), lse.new_empty(0))
 
 
-def _refuse(qv: Any, attention_chunk: int, pack_gqa: Any, sm_margin: int, num_splits: int = 1) -> None:
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """`tilewise.merge_attention` on (splits, batch, seq, heads, dim) and (splits, batch, seq, heads).
+
+    It gives the output, written to `out` if that is given, and the log-sum-exp, (batch, seq, heads).
+    """
+    check_beside("lse_partial", lse_partial, "out_partial", required_tensor("out_partial", out_partial))
+    if out_partial.ndim != 5 or out_partial.shape[0] == 0 or lse_partial.shape != out_partial.shape[:-1]:
+        raise ValueError(
+            f"out_partial has shape {tuple(out_partial.shape)} and lse_partial {tuple(lse_partial.shape)}; they must "
+            "be (splits, batch, seq, heads, dim) and (splits, batch, seq, heads), with at least one split"
+        )
+    if out_partial.dtype not in FLOAT_DTYPES or lse_partial.dtype != torch.float32:
+        raise TypeError(f"out_partial is {out_partial.dtype} and lse_partial {lse_partial.dtype}; cast both to float32")
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
+        raise TypeError("out_dtype must be torch.float16, torch.bfloat16, torch.float32 or None")
+    if out is None:
+        out = out_partial.new_empty(out_partial.shape[1:], dtype=out_dtype)
+    check_beside("out", out, "out_partial", out_partial)
+    if out.shape != out_partial.shape[1:] or out.dtype not in FLOAT_DTYPES or out_dtype not in (None, out.dtype):
+        raise ValueError(
+            f"out is {out.dtype} of shape {tuple(out.shape)}; it must be floats in any out_dtype that is given, "
+            f"of shape {tuple(out_partial.shape[1:])}, like one split of out_partial"
+        )
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out requires a gradient, so it cannot be overwritten; leave it unset")
+    merged, lse = merge_attention(list(zip(out_partial.float(), lse_partial, strict=True)))
+    # As an attention call's own log-sum-exp, it has its sequence last in memory.
+    return out.copy_(merged), lse.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _refuse(
+    core_call: str, q: Tensor, qv: Any, attention_chunk: int, pack_gqa: Any, sm_margin: int, num_splits: Any = None
+) -> None:
     if qv is not None:
-        raise ValueError("qv is not supported; append it to q, and v to k, along the head dim")
-    if attention_chunk:
+        advice = "qv is not supported; append it to q, and the values to the keys, along the head dim"
+        dim = sum(x.shape[-1] for x in (q, qv) if isinstance(x, Tensor) and x.ndim and not x.is_nested)
+        if dim > MAX_HEAD_DIM:
+            advice += (
+                f". That makes {dim}, too wide for the kernels, so then call tilewise.{core_call}(..., backend='torch')"
+            )
+        raise ValueError(advice)
+    if flag("attention_chunk", attention_chunk):
         raise ValueError("attention_chunk is not supported; make each chunk a sequence of flash_attn_varlen_func")
     if pack_gqa is not None:
         raise ValueError("pack_gqa cannot be set, as each kernel has its own way with grouped heads; leave it None")
-    if sm_margin:
+    if flag("sm_margin", sm_margin):
         raise ValueError("sm_margin is not supported, as the kernels use every multiprocessor; leave it 0")
-    if num_splits > 1:
+    if (optional_int("num_splits", num_splits) or 0) > 1:
         raise ValueError(f"num_splits is {num_splits}, which only flash_attn_with_kvcache takes; leave it unset")
 
 
-def _check_new_offsets(q_offsets: Tensor | None, new_offsets: Tensor | None, appending: bool) -> None:
-    wanted = q_offsets if appending else None
-    if new_offsets is not wanted and (wanted is None or new_offsets is None or not torch.equal(new_offsets, wanted)):
-        raise ValueError(
-            "cu_seqlens_k_new must equal cu_seqlens_q when k is given, and be None otherwise; pack k and v as q is"
-        )
+def _is_local(q: Tensor, max_seqlen_q: int | None, window: Window, capacity: int) -> bool:
+    """FlashAttention-3 turns off each side that can hide no key, which is sooner than flash-attn 2 does."""
+    queries = q.shape[1] if q.ndim == 4 else optional_int("max_seqlen_q", max_seqlen_q) or q.shape[0]
+    left, right = window
+    return (left is not None and left < capacity - 1) or (right is not None and right < queries - 1)
 
 
-def _for_each_head(name: str, descale: Tensor | None, sequences: int, heads: int) -> Tensor | None:
-    if descale is None:
-        return None
-    if descale.ndim != 2 or descale.shape[0] != sequences or descale.shape[1] == 0 or heads % descale.shape[1]:
-        raise ValueError(f"{name} has shape {tuple(descale.shape)}; it must be ({sequences}, kv_heads)")
-    return descale[..., None].expand(-1, -1, heads // descale.shape[1]).flatten(1)
-
-
-def _widened(name: str, x: Tensor, descale: Tensor | None, offsets: Tensor | None) -> Tensor:
-    """FP8 tokens as the bfloat16 values that they stand for, since only the dense call takes them as they are."""
-    check_rank(name, x, BATCHED if offsets is None else PACKED)
-    if x.dtype not in FP8_DTYPES:
-        if descale is not None:
-            raise ValueError(f"{name}_descale is given, but {name} is {x.dtype}; scales go with FP8 tensors only")
-        return x
-    sequences = x.shape[0] if offsets is None else offsets.shape[0] - 1
-    descale = _for_each_head(f"{name}_descale", descale, sequences, x.shape[-2])
-    if descale is None:
-        return x.bfloat16()
-    by_token = descale[:, None] if offsets is None else descale[locate_tokens(offsets, x.shape[0])[0]]
-    return (x.float() * by_token[..., None]).bfloat16()
-
-
-def _used_first(name: str, offsets: Tensor, used: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    if used.shape != (offsets.shape[0] - 1,):
-        raise ValueError(f"{name} has shape {tuple(used.shape)}; it must be ({offsets.shape[0] - 1},)")
-    return used_first(offsets, used, tokens.shape[0])
+def _used_first(name: str, x: Tensor, offsets: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+    offsets_name = f"cu_seqlens_{name}"
+    check_tokens(name, x, offsets_name, required_tensor(offsets_name, offsets))
+    check_indices(f"seqused_{name}", used, offsets_name, offsets, count_sequences(name, x, offsets_name, offsets))
+    return used_first(offsets, used, x.shape[0])

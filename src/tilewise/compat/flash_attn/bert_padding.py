@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from tilewise.compat._packing import offsets_of
+from tilewise._api.arguments import required_tensor
+from tilewise.compat._packing import check_beside, check_indices, offsets_of, token_count
+from tilewise.compat._wrapping import with_their_names
 
 __all__ = [
     "index_first_axis",
@@ -17,6 +19,9 @@ __all__ = [
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The rows of `input` at these indices."""
+    _check_rows("input", input)
+    check_indices("indices", indices, "input", input)
+    _check_range(indices, 0, input.shape[0], "input")
     return input.index_select(0, indices)
 
 
@@ -27,7 +32,13 @@ def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, T
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
     """first_axis_dim rows of zeros, with `values` at these indices."""
-    return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
+    _check_rows("values", values)
+    rows = token_count("first_axis_dim", first_axis_dim)
+    # torch takes indices on the CPU for values on any device, and spreads one row over them all.
+    on_device = indices.to(values.device) if required_tensor("indices", indices).is_cpu else indices
+    check_indices("indices", on_device, "values", values, None if values.shape[0] == 1 else values.shape[0])
+    _check_range(indices, -rows, rows, "first_axis_dim")
+    return values.new_zeros(rows, *values.shape[1:]).index_put_((on_device,), values)
 
 
 def unpad_input(
@@ -39,8 +50,8 @@ def unpad_input(
         The tokens, their indices in the flattened batch, the offsets, the longest length, and each row's count in
         attention_mask alone.
     """
-    used = attention_mask.bool()
-    kept = used if unused_mask is None else used | unused_mask.bool()
+    used = _checked_mask("attention_mask", attention_mask, hidden_states).bool()
+    kept = used if unused_mask is None else used | _checked_mask("unused_mask", unused_mask, hidden_states).bool()
     return *_pack(hidden_states, kept, kept.sum(1)), used.sum(1, dtype=torch.int32)
 
 
@@ -48,22 +59,40 @@ def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     """Like `unpad_input`, for rows that hold several sequences. A row of the mask lists their lengths, then zeros."""
-    lengths = attention_mask_in_length
+    lengths = _checked_mask("attention_mask_in_length", attention_mask_in_length, hidden_states).long()
     kept = torch.arange(lengths.shape[1], device=lengths.device) < lengths.sum(1, keepdim=True)
     return _pack(hidden_states, kept, lengths[lengths != 0])
 
 
+@with_their_names(values="hidden_states", first_axis_dim="batch * seqlen")
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undoes `unpad_input`, with zeros for the padding."""
+    batch, seqlen = token_count("batch", batch), token_count("seqlen", seqlen)
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
 
 
-def _pack(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
-    if kept.shape != hidden_states.shape[:2]:
+def _check_rows(name: str, tensor: Tensor) -> None:
+    if required_tensor(name, tensor).ndim == 0:
+        raise ValueError(f"{name} has no dimensions; it must be (rows, ...)")
+
+
+def _check_range(indices: Tensor, low: int, rows: int, owner: str) -> None:
+    """Only on the CPU, where reading the indices waits for nothing."""
+    if indices.is_cpu and not torch.compiler.is_compiling() and ((indices < low) | (indices >= rows)).any():
+        raise ValueError(f"indices run from {indices.min()} to {indices.max()}, but {owner} gives {rows} rows")
+
+
+def _checked_mask(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
+    check_beside(name, mask, "hidden_states", required_tensor("hidden_states", hidden_states))
+    if mask.ndim != 2 or mask.shape != hidden_states.shape[:2]:
         raise ValueError(
-            f"attention_mask has shape {tuple(kept.shape)}; it must be {tuple(hidden_states.shape[:2])}, "
-            "the batch and length of hidden_states"
+            f"{name} has shape {tuple(mask.shape)} and hidden_states {tuple(hidden_states.shape)}; "
+            "they must be (batch, seq) and (batch, seq, ...)"
         )
+    return mask
+
+
+def _pack(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     indices = kept.flatten().nonzero().squeeze(1)
     longest = int(lengths.max()) if lengths.numel() else 0
-    return index_first_axis(hidden_states.flatten(0, 1), indices), indices, offsets_of(lengths), longest
+    return hidden_states.flatten(0, 1).index_select(0, indices), indices, offsets_of(lengths), longest

@@ -1,14 +1,18 @@
 """flash-attn 2's attention calls. docs/adapters.md lists what differs."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewise._api.arguments import Window, optional_tensor
+from tilewise._api.arguments import PACKED, Window, check_rank, optional_float, required_tensor
 from tilewise._api.dense import attention
 from tilewise._api.varlen import varlen_attention
-from tilewise.compat._flash import attend_to_cache, heads_first, score_options, unstack, with_their_names
+from tilewise.compat._flash import IN_KV, IN_QKV, heads_first, score_options, split_count, unstack, with_flash_names
+from tilewise.compat._flash_cache import attend_to_cache
+from tilewise.compat._packing import check_indices, count_sequences
+from tilewise.compat._wrapping import outside_autocast
 
 __all__ = [
     "flash_attn_func",
@@ -21,7 +25,7 @@ __all__ = [
 ]
 
 
-@with_their_names()
+@with_flash_names()
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -39,12 +43,13 @@ def flash_attn_func(
 
     With return_attn_probs it gives the output, the log-sum-exp, and an empty tensor in place of the dropout mask.
     """
-    found = attention(
-        heads_first("q", q),
-        heads_first("k", k),
-        heads_first("v", v),
+    q, k, v = heads_first("q", q), heads_first("k", k), heads_first("v", v)
+    found = outside_autocast(attention, q, k, v)(
+        q,
+        k,
+        v,
         dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
+        alibi_slopes=_constant(alibi_slopes),
         deterministic=deterministic,
         return_lse=return_attn_probs,
         **score_options(softmax_scale, causal, window_size, softcap),
@@ -52,6 +57,11 @@ def flash_attn_func(
     return _with_probs(found[0].transpose(1, 2), found[1]) if return_attn_probs else found.transpose(1, 2)
 
 
+# The packed forms reword errors in their own way.
+_dense = inspect.unwrap(flash_attn_func)
+
+
+@with_flash_names(**IN_KV)
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -66,11 +76,12 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` with kv as (batch, seq, 2, kv_heads, dim)."""
     k, v = unstack("kv", kv, 2, "batch, seq")
-    return flash_attn_func(
+    return _dense(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
 
 
+@with_flash_names(**IN_QKV)
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -84,12 +95,12 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` with qkv as (batch, seq, 3, heads, dim)."""
     q, k, v = unstack("qkv", qkv, 3, "batch, seq")
-    return flash_attn_func(
+    return _dense(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
 
 
-@with_their_names(cache_seqlens="cu_seqlens_k")
+@with_flash_names(cache_lengths="cu_seqlens_k", k_cache="k", v_cache="v")
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -110,27 +121,37 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`tilewise.varlen_attention` on (tokens, heads, dim). The offsets say all that the two maximum lengths do.
 
-    With block_table, k and v are (pages, page size, kv_heads, dim), and there is no backward pass.
+    With block_table, k and v are (pages, page size, kv_heads, dim), and a backward pass raises.
     """
     options = score_options(softmax_scale, causal, window_size, softcap)
-    options.update(alibi_slopes=alibi_slopes, return_lse=return_attn_probs)
+    options.update(alibi_slopes=_constant(alibi_slopes), return_lse=return_attn_probs)
+    if isinstance(k, Tensor) and k.ndim == (4 if block_table is None else 3) and not k.is_nested:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)}; it must be (pages, page size, kv_heads, dim) with a block_table, "
+            f"and {PACKED} without one"
+        )
     if block_table is None:
-        found = varlen_attention(
+        found = outside_autocast(varlen_attention, q, k, v)(
             q, k, v, cu_seqlens_q, cu_seqlens_k, dropout_p=dropout_p, deterministic=deterministic, **options
         )
         return _with_probs(*found) if return_attn_probs else found
-    if dropout_p:
+    if optional_float("dropout_p", dropout_p):
         raise ValueError(f"dropout_p is {dropout_p}, but a call with block_table is for inference; set it to 0")
-    if not isinstance(cu_seqlens_q, Tensor) or not isinstance(cu_seqlens_k, Tensor):
-        raise TypeError("cu_seqlens_q and cu_seqlens_k must be int32 tensors of shape (sequences + 1,)")
+    check_rank("q", q, PACKED)
+    sequences = count_sequences("q", q, "cu_seqlens_q", required_tensor("cu_seqlens_q", cu_seqlens_q))
+    check_indices("cu_seqlens_k", cu_seqlens_k, "cu_seqlens_q", cu_seqlens_q, sequences + 1)
+    options["block_table"] = block_table
     out, lse = attend_to_cache(
-        q, k, v, None, None, None, None, cu_seqlens_k.diff(),
-        q_offsets=cu_seqlens_q, block_table=optional_tensor("block_table", block_table), rotary_interleaved=False,
-        **options,
+        q, k, v, None, None, None, None, cu_seqlens_k.diff(), options,
+        what="a call with block_table", q_offsets=cu_seqlens_q,
     )  # fmt: skip
     return out if lse is None else _with_probs(out, lse)
 
 
+_varlen = inspect.unwrap(flash_attn_varlen_func)
+
+
+@with_flash_names(**IN_KV)
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -149,13 +170,13 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with kv as (tokens, 2, kv_heads, dim)."""
     k, v = unstack("kv", kv, 2, "tokens")
-    return flash_attn_varlen_func(
+    return _varlen(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
 
 
-@with_their_names(cu_seqlens_q="cu_seqlens")
+@with_flash_names(q_offsets="cu_seqlens", k_offsets="cu_seqlens", **IN_QKV)
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -171,13 +192,14 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with qkv as (tokens, 3, heads, dim)."""
     q, k, v = unstack("qkv", qkv, 3, "tokens")
-    return flash_attn_varlen_func(
+    return _varlen(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
 
 
-@with_their_names()
+# This call has no offsets for an error to speak of.
+@with_flash_names(return_lse="return_softmax_lse", **{r"without \w+ it": "it"})
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -203,18 +225,29 @@ def flash_attn_with_kvcache(
 
     A cache_seqlens of None means that the cache is full.
     """
-    out, lse = attend_to_cache(
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens,
-        block_table=optional_tensor("block_table", block_table),
+    options = score_options(softmax_scale, causal, window_size, softcap)
+    options.update(
+        block_table=block_table,
         cache_rows=cache_batch_idx,
         left_padding=cache_leftpad,
         rotary_interleaved=rotary_interleaved,
-        alibi_slopes=alibi_slopes,
-        splits=num_splits or None,
+        alibi_slopes=_constant(alibi_slopes),
+        splits=split_count(num_splits),
         return_lse=return_softmax_lse,
-        **score_options(softmax_scale, causal, window_size, softcap),
-    )  # fmt: skip
+    )
+    out, lse = attend_to_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, options, is_local=_is_local
+    )
     return out if lse is None else (out, _their_lse(lse))
+
+
+def _is_local(window: Window, capacity: int) -> bool:
+    return any(side is not None and side < capacity for side in window)
+
+
+def _constant(slopes: Tensor | None) -> Tensor | None:
+    """flash-attn 2 takes slopes that require a gradient, and gives them none."""
+    return slopes.detach() if slopes is not None and getattr(slopes, "requires_grad", False) else slopes
 
 
 def _their_lse(lse: Tensor) -> Tensor:

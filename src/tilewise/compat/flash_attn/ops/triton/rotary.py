@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from tilewise.compat.flash_attn.layers.rotary import apply_rotary_emb
+from tilewise._api.arguments import flag
+from tilewise.compat._rotary import embed, overwrite
 
 __all__ = ["apply_rotary"]
 
@@ -19,6 +20,5 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """`apply_rotary_emb`, which `conjugate` turns the other way."""
-    return apply_rotary_emb(
-        x, cos, -sin if conjugate else sin, interleaved, inplace, seqlen_offsets, cu_seqlens, max_seqlen
-    )
+    turned = embed(("x", "cos", "sin"), x, cos, sin, interleaved, seqlen_offsets, cu_seqlens, max_seqlen, conjugate)
+    return overwrite("x", x, turned) if flag("inplace", inplace) else turned
