@@ -71,14 +71,15 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         deterministic=options.deterministic,
         batch_invariant=options.batch_invariant,
         splits=options.splits,
-        chunk=options.chunk,
+        chunk=None if options.chunk is None else min(options.chunk, 2 * MAX_LENGTH),
         functions=options.functions or NO_FUNCTIONS,
     )
 
 
 def named_tensors(tensors: Tensors) -> dict[str, Tensor]:
     """Those that are given, by the names that the caller knows them by."""
-    return {_name(field, tensors): x for field, x in zip(Tensors._fields, tensors, strict=True) if x is not None}
+    given = zip(Tensors._fields, tensors, strict=True)
+    return {_name(field, tensors): x for field, x in given if isinstance(x, Tensor)}
 
 
 def _name(field: str, tensors: Tensors) -> str:
@@ -237,6 +238,8 @@ def _check_numbers(options: Options) -> None:
         raise ValueError(f"softcap is {options.softcap}; it must be positive and finite, or None for no cap")
     if not 0 <= options.dropout_p <= 1:
         raise ValueError(f"dropout_p is {options.dropout_p}; it must lie between 0 and 1")
+    if options.chunk is not None and options.chunk < 1:
+        raise ValueError(f"chunk is {options.chunk}; it must be at least 1, or None for no chunks")
     if options.splits is not None and options.splits < 1:
         raise ValueError(f"splits is {options.splits}; it must be at least 1, or None to have it chosen")
 

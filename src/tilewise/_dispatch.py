@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tilewise._checks import check_new_tokens, describe
 from tilewise._choice import choose
-from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, Survey, empty, table
+from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, Survey, table
+from tilewise._kernels.shared import empty
 from tilewise._kernels.table import Job
 from tilewise._problem import NewTokens, Options, Saved, Tensors, Wanted
 

@@ -10,7 +10,8 @@ from tilewise import _dispatch
 from tilewise._checks import describe
 from tilewise._flex_checks import check_captured
 from tilewise._kernels.shared.buffers import empty_in_order_of
-from tilewise._ops import is_traced, refuse_transforms
+from tilewise._ops.backward import in_memory
+from tilewise._ops.routing import needs_operator
 from tilewise._problem import NO_STATS, TRAINING_STATS, BlockLists, Captured, Functions, Options, Saved, Tensors, Wanted
 
 # Exported programs pass these by position, and hold the text of the traced functions.
@@ -18,20 +19,6 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor[] by_score, Tensor[] by_mask, Tensor[] lists, str? score, str? mask, "
     "int rows_per_block, int keys_per_block, bool max_scores, float? scale, str? backend, int stat_planes"
 )
-
-
-def needs_operator(tensors: tuple[Any, ...]) -> bool:
-    refuse_transforms()
-    plain = (Tensor, torch.nn.Parameter)
-    return is_traced(tensors[0]) or any(x is not None and (type(x) not in plain or x.is_neg()) for x in tensors)
-
-
-def in_memory(upstream: Tensor) -> Tensor:
-    if torch._C._functorch.is_legacy_batchedtensor(upstream):
-        raise RuntimeError(
-            "tilewise attention takes one upstream gradient at a time; leave is_grads_batched and vectorize unset"
-        )
-    return upstream
 
 
 def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:

@@ -72,6 +72,17 @@ def no_plans_or_warnings_yet():
     _dispatch.forget_plans()
 
 
+@pytest.mark.parametrize("name", table.BACKENDS)
+def test_an_option_that_no_kernel_claims_is_refused(name, monkeypatch, device):
+    backend = table.load_backend(name)
+    unclaiming = table.Backend(
+        [kernel._replace(takes=kernel.takes - {"softcap"}, suits=lambda *call: True) for kernel in backend.kernels]
+    )
+    monkeypatch.setattr(table, "load_backend", lambda _: unclaiming)
+    with pytest.raises(ValueError, match="it does not take softcap"):
+        tilewise.explain(*Backend(None, device).qkv(40), softcap=3.0, backend=name)
+
+
 def _warnings_of_two_calls(q, k, v):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

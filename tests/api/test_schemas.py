@@ -47,7 +47,10 @@ def test_a_released_schema_is_kept(released):
 
 
 def test_every_field_travels_under_its_own_name():
-    named = Tensors._make(Tensors._fields), Options._make(Options._fields)
+    named = (
+        Tensors._make(Tensors._fields)._replace(captured=None),
+        Options._make(Options._fields)._replace(functions=None),
+    )
     names = tuple(argument.name for argument in torch.ops.tilewise.attention.default._schema.arguments)
     assert flatten(*named) == names
     assert split(names) == named

@@ -34,6 +34,29 @@ def test_descriptors_of_two_swizzles_from_one_address_are_noticed():
     assert not ptxas_may_miscompile(f"{wide}\n{narrow.replace('%rd1', '%rd9')}\nwgmma")
 
 
+def test_a_kernels_cache_key_follows_code_from_outside_the_package(tmp_path):
+    """The function keeps its name, and only what it calls changes."""
+    program = """
+import os, sys
+os.environ["TRITON_INTERPRET"] = "0"
+sys.path[:0] = sys.argv[1:]
+import importlib, outside
+from tilewise._kernels.shared.kinds import survey_kernel
+from tilewise._kernels.shared.masks import MaskTraits
+from tilewise._kernels.shared.versions import source_for
+for source in (outside.SOURCE.replace("LIMIT", limit) for limit in "121"):
+    with open(os.path.join(sys.argv[1], "user.py"), "w") as file:
+        file.write(source)
+    user = importlib.reload(importlib.import_module("user"))
+    constants = {(5,): MaskTraits(1, 1, False, mask_function=user.mask)}
+    print(source_for(survey_kernel, {}, constants, {}).hash())
+"""
+    source = "import triton\n@triton.jit\ndef limit():\n    return LIMIT\n@triton.jit\ndef mask(k):\n    return k < limit()\n"
+    (tmp_path / "outside.py").write_text(f"SOURCE = {source!r}")
+    first, changed, again = subprocess.check_output([sys.executable, "-B", "-c", program, tmp_path, *sys.path]).split()
+    assert first == again != changed
+
+
 def test_a_kernels_cache_key_does_not_depend_on_what_was_compiled_before():
     program = """
 import os, sys

@@ -38,6 +38,16 @@ def masked(backend):
     dense(128, backend=backend, train=True, mask=mask, bias=bias, dropout_p=0.1)
 
 
+def flex(dim, *, backend, queries=512):
+    """A score function with a learned table, under a block mask."""
+    q, k, table = _zeros(2, 4, queries, dim), _zeros(2, 4, 512, dim), torch.zeros(4, 1025)
+    block_mask = tilewise.create_block_mask(lambda b, h, q, k: q >= k, None, None, queries, 512, "cpu")
+    table.requires_grad_(queries > 1)
+    out = tilewise.flex_attention(q, k, k, lambda s, b, h, q, k: s + table[h, q - k + 512], block_mask, backend=backend)
+    if out.requires_grad:
+        out.backward(out.detach())
+
+
 def cached(queries, dim, *, backend, dtype=torch.bfloat16, cache_dtype=None, page_size=None):
     q, new = _zeros(2, 8, queries, dim, dtype=dtype), _zeros(2, 2, queries, dim, dtype=dtype)
     cache = _zeros(2, 2, page_size or 4096, dim, dtype=cache_dtype or dtype)
@@ -57,6 +67,8 @@ HOPPER = {
     "paged": lambda: cached(512, 128, backend="hopper", page_size=16),
     "options": lambda: packed_with_options("hopper"),
     "dropout": lambda: dense(64, backend="hopper", train=True, dropout_p=0.1),
+    "bias": lambda: dense(128, backend="hopper", train=True, bias=_zeros(4, 512, 512)),
+    "flex": lambda: flex(128, backend="hopper"),
 }
 PORTABLE = {
     "64": lambda: dense(64, backend="triton", train=True),
@@ -67,6 +79,8 @@ PORTABLE = {
     "decode": lambda: cached(1, 128, backend="triton"),
     "masked": lambda: masked("triton"),
     "options": lambda: packed_with_options("triton"),
+    "flex": lambda: flex(64, backend="triton"),
+    "flex decode": lambda: flex(64, backend="triton", queries=1),
     "fp8": lambda: dense(128, backend="triton", precision="fp8"),
     "fp8 pages": lambda: cached(1, 128, backend="triton", cache_dtype=FP8, page_size=16),
 }

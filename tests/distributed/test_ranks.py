@@ -11,6 +11,7 @@ import torch
 
 from tests.distributed.worker import CPU_CASES, GPU_CASES, extreme_inputs, whole_inputs
 from tests.support.tolerance import assert_within_tolerance
+from tilewise._reference import reference_attention
 from tilewise._tools.judge import Judge
 
 ROOT = Path(__file__).parents[2]

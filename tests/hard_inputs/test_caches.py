@@ -6,7 +6,7 @@ import torch
 from tests.support.caches import check_cached, filled_cache, paged
 from tests.support.graphs import captured
 from tests.support.memory import GuardBands, assert_same_bits
-from tests.support.oracle import check_dense
+from tests.support.oracle import check_dense, compare
 
 
 @pytest.mark.parametrize("queries", [1, 20])
@@ -58,3 +58,35 @@ def test_decode_graph_replayed_with_padding_rows_of_length_zero(backend, page_si
     graph.replay()
     assert_same_bits(out, check_cached(backend, q, *caches, lengths, **options)["out"])
     assert (out[5:] == 0).all()
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("page_size", [16, None])
+@pytest.mark.parametrize("sight", [{"window": (80, 0)}, {"chunk": 100}], ids=["window", "chunk"])
+def test_slots_that_every_query_has_left_behind(backend, sight, page_size, queries):
+    """https://github.com/vllm-project/vllm/pull/30887"""
+    q, options = backend.normal(1, backend.size(2, 8), queries, 128), dict(sight)
+    first_seen = 300 - queries - 80 if "window" in sight else (300 - queries) // 100 * 100
+    dead = first_seen - first_seen % (page_size or 1)
+    caches = [filled_cache(backend, [300], 320, heads=backend.size(1, 2), dim=128) for _ in range(2)]
+    live = [cache[:, :, :300].clone() for cache in caches]
+    for cache in caches:
+        cache[:, :, :dead] = torch.nan
+    if page_size:
+        *caches, options["block_table"] = paged(*caches, page_size)
+        options["block_table"][:, : dead // page_size] = 0
+    out = backend.cached_attention(q, *caches, backend.indices([300]), **options)
+    compare({"out": out}, q, *live, causal=True, **sight)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("new_tokens", [1, 2, 40])
+def test_tokens_past_the_capacity_leave_those_that_fit_alone(backend, new_tokens, packed):
+    caches = [torch.zeros(1, 1, 2, 64, dtype=backend.half, device=backend.device) for _ in range(2)]
+    zeros = caches[0].new_zeros(1, 1, new_tokens, 64)
+    q, k, v = zeros, zeros, zeros + torch.arange(1, new_tokens + 1, device=backend.device)[:, None]
+    options = {"q_offsets": backend.offsets([new_tokens])} if packed else {}
+    if packed:
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    out = backend.cached_attention(q, *caches, backend.indices([1]), k=k, v=v, **options)
+    assert (out == 0.5).all()

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.support.oracle import check_dense, check_packed, compare
-from tilewise import _ops
+from tests.support.oracle import check_dense, check_packed, compare, results_of
+from tilewise import _dispatch, _ops
+from tilewise._kernels.shared import listing
 from tilewise._problem import Options, Tensors
 
 
@@ -101,3 +102,23 @@ def test_packed_tensors_longer_than_the_last_offset(backend):
     found = check_packed(backend, *backend.packed_qkv(50), backend.indices([0, 16, 48]))
     for name in ("out", "dq", "dk", "dv"):
         assert (found[name][48:] == 0).all(), name
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_hopper_reads_no_block_that_a_mask_hides(backend, by_row):
+    if backend.name != "hopper":
+        pytest.skip("the other backends pass over hidden blocks only at the ends")
+    q, k, v = backend.qkv(200, 600, heads=1, dim=128)
+    mask = torch.rand(200 if by_row else 1, 600, device=backend.device) < 0.9
+    mask[:, 128:384] = False
+    poisoned = [x.clone().index_fill_(2, torch.arange(128, 384, device=backend.device), torch.nan) for x in (k, v)]
+    d_out = backend.normal(*q.shape)
+    compare(results_of(backend.attention, q, *poisoned, d_out, mask=mask), q, k, v, d_out, mask=mask)
+
+
+def test_a_mask_too_large_for_bits(backend, monkeypatch):
+    monkeypatch.setattr(listing, "_has_room_for_bits", lambda words, q: False)
+    monkeypatch.setattr(_dispatch, "_plans", {})
+    mask = torch.rand(150, 300, device=backend.device) < 0.7
+    mask[:, :128] = True
+    check_dense(backend, *backend.qkv(150, 300, heads=1, dim=128), mask=mask, causal=True)

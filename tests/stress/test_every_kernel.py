@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 import tilewise
 from tests.support.backends import CPU, Backend
 from tests.support.caches import filled_cache, paged, rotary_tables
+from tests.support.flex import bound, relative_bias
 from tests.support.fp8 import E4M3, dequantized
 from tests.support.oracle import results_of
 from tilewise._kernels.sm90 import tiles
@@ -30,8 +31,8 @@ def _dense(dim=64, keys=203, **options):
     return "attention", (q, k, v, q), {"causal": True} | options
 
 
-def _with_pair_options():
-    return _dense(mask=torch.rand(131, 203) < 0.8, bias=HOST.normal(2, 131, 203, dtype=torch.float16))
+def _with_pair_options(dim=64, keys=203):
+    return _dense(dim, keys, mask=torch.rand(131, keys) < 0.8, bias=HOST.normal(2, 131, keys, dtype=torch.float16))
 
 
 def _packed(**options):
@@ -50,6 +51,18 @@ def _cached(page_size=None):
     return "cached_attention", (q, *caches), options | {"new": {"k": k, "v": v}, "rotary": rotary_tables(640, 32, CPU)}
 
 
+def _flex():
+    _, arguments, _ = _dense()
+    return "flex_attention", arguments, {"bias": torch.randn(2, 17), "documents": torch.arange(203) // 70}
+
+
+def _flex_attention(backend, q, k, v, bias, documents):
+    """The table goes by the name of a bias, so that `results_of` takes its gradient."""
+    block_mask = tilewise.create_block_mask(lambda b, h, q, k: documents[q] == documents[k], 1, 1, 131, 203, q.device)
+    score_mod = bound(relative_bias, (bias.new_ones(()), bias))
+    return tilewise.flex_attention(q, k, v, score_mod, block_mask, enable_gqa=True, backend=backend.name)
+
+
 def _fp8():
     return "attention", [x.to(E4M3) for x in HOST.qkv(131, 203, dim=128, **SIZES)], {"v_scale": 0.5}
 
@@ -57,6 +70,8 @@ def _fp8():
 TABLE, DELTA, CAST = "shared.schedule.table", "shared.rowwise.delta", "shared.rowwise.cast"
 SHORT, QUANTIZE, BIAS = "sm90.forward.short.short", "portable.quantize.quantize", "portable.backward.extras.bias"
 FORWARD, KEYS, QUERIES = "{forward}.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
+LISTS, BITS = "shared.listing.list", "shared.listing.bits"
+SPREAD, SURVEY, CAPTURED = "shared.kinds.spread", "shared.kinds.survey", "portable.backward.extras.captured"
 DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
 MODULES = {
     "triton": {"forward": "portable.forward"} | dict.fromkeys(["key_sweep", "query_sweep"], "portable.backward.sweeps"),
@@ -74,6 +89,8 @@ STEPS = {
     "dense 128": (functools.partial(_dense, dim=120, window=(70, 0)), [], [FORWARD, KEYS]),
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
     "mask and bias": (_with_pair_options, [], [FORWARD, BIAS]),
+    "staged bias": (functools.partial(_with_pair_options, dim=128, keys=200), [], [FORWARD, KEYS, BIAS]),
+    "flex": (_flex, [], [SPREAD, LISTS, BITS, FORWARD, KEYS, CAPTURED]),
     "packed": (_packed, [], [TABLE, FORWARD, KEYS]),
     "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
     "cached": (_cached, [], DECODE),
@@ -103,7 +120,8 @@ def launched(monkeypatch):
 
 def _run(backend, call, arguments, options):
     arguments, options = tree_map_only(torch.Tensor, lambda x: x.to(backend.device, copy=True), (arguments, options))
-    call = functools.partial(getattr(backend, call), **options.pop("new", {}))
+    function = functools.partial(_flex_attention, backend) if call == "flex_attention" else getattr(backend, call)
+    call = functools.partial(function, **options.pop("new", {}))
     return {name: x.cpu().float() for name, x in results_of(call, *arguments, **options).items()}
 
 
@@ -115,9 +133,10 @@ def test_attention_kernels(backend, launched, step):
     backend.require(*features)
     call = build()
     found = _run(backend, *call)
-    short = step == "dense" and backend.name == "hopper" and tiles.SHORT_KEYS > 0
+    short = step in ("dense", "mask and bias") and backend.name == "hopper" and tiles.SHORT_KEYS > 0
     assert _named([SHORT if short and kernel == FORWARD else kernel for kernel in kernels], backend.name) <= launched
     assert (SHORT in launched) == short
+    assert SURVEY in launched or (step, backend.name) != ("staged bias", "hopper")
     torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
 
 
@@ -141,4 +160,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE, SHORT}
+    assert defined == listed | {QUANTIZE, SHORT, SURVEY}

@@ -87,7 +87,9 @@ class _CachedCall:
 
     def check_results(self, found, k_cache, v_cache):
         starts = self.options.get("left_padding", torch.zeros_like(self.lengths))
-        keys = Padding(starts, ((self.lengths + self.counts).clamp(max=self.capacity) - starts).clamp(min=0))
+        keys = Padding(starts, (self.lengths + self.counts - starts).clamp(min=0))
+        # A token that did not fit is not there, but it keeps its place on the diagonal.
+        keys.used &= keys.tokens < self.capacity
         outer, inner = self._places(keys.tokens)
         k, v = (
             bits(cache)[outer, :, inner].view(cache.dtype).double().where(keys.used[..., None, None], 0).transpose(1, 2)
@@ -95,11 +97,15 @@ class _CachedCall:
             for name, cache in (("k", k_cache), ("v", v_cache))
         )
         q = self._rotated(self._dense(self.q).double()).to(self.q.dtype)
-        mask = keys.used[:, None, None]
+        mask = keys.seen_by(q.shape[2], self.options.get("chunk"))
         if self.offsets is not None:
             queries = Padding.from_offsets(self.offsets)
             queries.assert_zero_outside(found["out"], "out")
-            mask, packed, found = queries.mask_with(keys), found, {"out": queries.dense(found["out"])}
+            mask, packed, found = (
+                queries.mask_with(keys, self.options.get("chunk")),
+                found,
+                {"out": queries.dense(found["out"])},
+            )
             if "lse" in packed:
                 found["lse"] = queries.dense_lse(packed["lse"], self.options.get("sinks"))
         score_options = {name: self.options[name] for name in _SCORE_OPTIONS if name in self.options}

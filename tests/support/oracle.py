@@ -84,8 +84,16 @@ class Padding:
         torch.testing.assert_close(strays, torch.zeros_like(strays) + unseen, msg="lse is wrong outside the sequences")
         return torch.where(self.used[:, None], self.dense(lse.T), unseen)
 
-    def mask_with(self, keys):
-        return self.used[:, None, :, None] & keys.used[:, None, None, :]
+    def mask_with(self, keys, chunk=None):
+        return self.used[:, None, :, None] & keys.seen_by(self.used.shape[1], chunk)
+
+    def seen_by(self, queries, chunk=None):
+        """The keys in use. Padding would shift the edges of chunks, so they become part of the mask."""
+        seen = self.used[:, None, None, :]
+        if chunk is None:
+            return seen
+        diagonals = self.positions[:, -1:] + torch.arange(1 - queries, 1, device=seen.device)
+        return seen & (diagonals[:, None, :, None] // chunk == self.positions[:, None, None, :] // chunk)
 
     def outside(self, tokens):
         outside = torch.ones(tokens, dtype=torch.bool, device=self.used.device)
@@ -108,7 +116,7 @@ def check_packed(
     if d_lse is not None:
         # Outside every sequence the log-sum-exp is the sink's, and the dense problem has no such rows.
         d_lse = d_lse.masked_fill(queries.outside(tokens), 0)
-    extra = {"mask": queries.mask_with(keys), "plain": plain}
+    extra = {"mask": queries.mask_with(keys, options.get("chunk")), "plain": plain}
     if options.get("dropout_p"):
         places = dropout_mask.every_place(len(queries.positions), heads, device=q.device)
         places += [queries.positions.clamp(min=0)[:, None, :, None], keys.positions.clamp(min=0)[:, None, None]]
@@ -125,5 +133,5 @@ def check_packed(
         padded["lse"] = queries.dense_lse(found["lse"], options.get("sinks"))
     d_out = None if d_out is None else queries.dense(d_out)
     d_lse = None if d_lse is None else queries.dense(d_lse.T)
-    compare(padded, queries.dense(q), keys.dense(k), keys.dense(v), d_out, d_lse, **options, **extra)
+    compare(padded, queries.dense(q), keys.dense(k), keys.dense(v), d_out, d_lse, **options | {"chunk": None}, **extra)
     return found

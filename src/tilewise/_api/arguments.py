@@ -177,6 +177,7 @@ def options_of(
     deterministic: Any,
     return_lse: Any,
     backend: Any,
+    chunk: Any,
     top_left: bool = False,
     appended: int = 0,
     batch_invariant: bool = False,
@@ -209,6 +210,7 @@ def options_of(
         appended,
         batch_invariant,
         splits,
+        None if chunk is None else optional_int("chunk", chunk),
     )
 
 

@@ -43,6 +43,7 @@ def cached_attention(
     causal: bool = True,
     scale: float | None = None,
     window: Window | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -55,8 +56,9 @@ def cached_attention(
 ) -> Any:
     """Attends to a cache, after writing new keys and values to it if they are given. Forward only.
 
-    The score options mean what they mean in `attention`, but `causal` is on by default. Index tensors are int32 and
-    stay on the device, so one captured CUDA graph serves any values in them.
+    The score options mean what they mean in `attention`, but `causal` is on by default, and chunks are counted
+    from the end of the left padding. Index tensors are int32 and stay on the device, so one captured CUDA graph
+    serves any values in them.
 
     Args:
         q: (batch, heads, queries, dim), or (tokens, heads, dim) with q_offsets.
@@ -87,8 +89,8 @@ def cached_attention(
     """
     tensors, options, new, interleaved = cached_call(
         q, k_cache, v_cache, cache_lengths, k, v, q_offsets, block_table, cache_rows, left_padding, rotary,
-        rotary_interleaved, causal, scale, window, softcap, alibi_slopes, sinks, k_scale, v_scale, batch_invariant,
-        splits, return_lse, backend,
+        rotary_interleaved, causal, scale, window, chunk, softcap, alibi_slopes, sinks, k_scale, v_scale,
+        batch_invariant, splits, return_lse, backend,
     )  # fmt: skip
     if new is None:
         out, stats = _ops.attend(tensors, options)
@@ -114,6 +116,7 @@ def cached_call(
     causal: bool,
     scale: float | None,
     window: Window | None,
+    chunk: int | None,
     softcap: float | None,
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
@@ -155,7 +158,7 @@ def cached_call(
     dropout_p, deterministic, top_left = 0.0, False, False
     options = arguments.options_of(
         tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend,
-        top_left, appended, invariant, splits,
+        chunk, top_left, appended, invariant, splits,
     )  # fmt: skip
     return tensors, options, new, rotary_interleaved is not False and flag("rotary_interleaved", rotary_interleaved)
 

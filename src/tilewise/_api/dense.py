@@ -29,6 +29,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -52,6 +53,7 @@ def attention(
         causal: Hides the keys after the diagonal, which ends at the last query and the last key.
         scale: Multiplies q·k. The default is 1/sqrt(dim).
         window: (left, right), the keys seen on each side of the diagonal. None on a side is no limit.
+        chunk: Cuts the keys into runs of this many. A query sees only the run in which its diagonal lies.
         softcap: Turns each scaled score s into softcap * tanh(s / softcap).
         alibi_slopes: (heads,) or (batch, heads). A score loses the slope times its distance from the diagonal.
         sinks: (heads,). One more score in each row's softmax, with no value behind it.
@@ -69,7 +71,7 @@ def attention(
         gives zeros, and a log-sum-exp of -inf.
     """
     tensors, options = dense_call(
-        q, k, v, causal, scale, window, softcap, alibi_slopes, sinks, mask, bias, dropout_p,
+        q, k, v, causal, scale, window, chunk, softcap, alibi_slopes, sinks, mask, bias, dropout_p,
         q_scale, k_scale, v_scale, precision, deterministic, return_lse, backend,
     )  # fmt: skip
     out, stats = _ops.attend(tensors, options)
@@ -83,6 +85,7 @@ def dense_call(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -124,7 +127,7 @@ def dense_call(
             v_scale=scale_tensor("v_scale", v_scale, q),
         )
     return tensors, options_of(
-        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, top_left
+        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, chunk, top_left
     )
 
 

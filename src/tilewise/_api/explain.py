@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewise import _dispatch
 from tilewise._api.cached import cached_attention, cached_call
 from tilewise._api.dense import attention, dense_call
 from tilewise._api.varlen import packed_call, varlen_attention
 from tilewise._checks import check_new_tokens, describe
+from tilewise._choice import choose
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def explain(*qkv: Tensor, **options: Any) -> Explanation:
     problem = describe(tensors, settings)
     if new is not None:
         check_new_tokens(tensors, new, problem)
-    choice = _dispatch.choose(problem, tensors, settings.backend)
-    return Explanation(choice.name, choice.backend.summary(problem, tensors), choice.passed_over)
+    choice = choose("forward", problem, tensors, settings)
+    return Explanation(choice.backend, choice.kernel.summary(problem, tensors), choice.passed_over)
 
 
 def _by_name(call: Callable[..., Any], qkv: tuple[Tensor, ...], options: dict[str, Any]) -> dict[str, Any]:

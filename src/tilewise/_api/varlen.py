@@ -28,6 +28,7 @@ def varlen_attention(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -50,7 +51,7 @@ def varlen_attention(
         zeros, as do their gradients.
     """
     tensors, options = packed_call(
-        q, k, v, q_offsets, k_offsets, causal, scale, window, softcap, alibi_slopes, sinks, dropout_p,
+        q, k, v, q_offsets, k_offsets, causal, scale, window, chunk, softcap, alibi_slopes, sinks, dropout_p,
         deterministic, return_lse, backend,
     )  # fmt: skip
     out, stats = _ops.attend(tensors, options)
@@ -67,6 +68,7 @@ def packed_call(
     causal: bool,
     scale: float | None,
     window: Window | None,
+    chunk: int | None,
     softcap: float | None,
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
@@ -93,5 +95,5 @@ def packed_call(
     bias = mask = None
     tensors = Tensors(q, k, v, bias, sinks, mask, alibi_slopes, seed, q_offsets, k_offsets)
     return tensors, arguments.options_of(
-        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend
+        tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, chunk
     )

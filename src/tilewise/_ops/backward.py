@@ -9,7 +9,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from tilewise import _dispatch
 from tilewise._ops.routing import needs_operator
 from tilewise._ops.schema import flatten
-from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors
+from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors, Wanted
 
 
 def gradients(tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool) -> tuple[Any, ...]:
@@ -29,7 +29,7 @@ def run_backward(
         options = options._replace(deterministic=True)
     if not saved.stats.is_contiguous():
         saved = saved._replace(stats=saved.stats.contiguous())
-    found = _dispatch.backward(tensors, options, saved, bias_gradient)(tensors, saved)
+    found = _dispatch.backward(tensors, options, saved, Wanted(bias_gradient))(tensors, saved)
     d_sinks = None
     if tensors.sinks is not None:
         sinks = tensors.sinks.to(saved.stats.dtype)[:, None] * LOG2_E

@@ -1,7 +1,7 @@
 """A call as the flat arguments of an operator.
 
 Exported programs pass them by position, so none may move. A new field of `Tensors` or `Options` goes at the end of
-`CALL`, with a default, and `flatten` and `split` learn its place.
+`CALL`, with a default, and `flatten` and `split` learn its place. A user's functions have operators of their own.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ CALL = (
     "Tensor? dropout_seed, Tensor? q_offsets, Tensor? k_offsets, Tensor? cache_lengths, Tensor? cache_rows, "
     "Tensor? left_padding, Tensor? block_table, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, "
     "bool causal, SymInt? left, SymInt? right, float? scale, float? softcap, float dropout_p, bool deterministic, "
-    "str? backend, SymInt stat_planes, bool top_left, SymInt appended, bool batch_invariant, SymInt? splits"
+    "str? backend, SymInt stat_planes, bool top_left, SymInt appended, bool batch_invariant, SymInt? splits, "
+    "SymInt? chunk=None"
 )
 NEW_TOKENS = "Tensor new_k, Tensor new_v, Tensor? cos, Tensor? sin, bool interleaved"
-_TENSORS, _OPTIONS = 17, 13
+_TENSORS, _OPTIONS = 17, 14
 
 
 def flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:

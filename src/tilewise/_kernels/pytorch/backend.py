@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from tilewise._kernels import Backward, Forward, empty
+from tilewise._kernels import Backward, Forward
 from tilewise._kernels.pytorch import tiled
 from tilewise._kernels.pytorch.append import plan_append
 from tilewise._kernels.pytorch.functions import ListedKeys, ScoreFunction
 from tilewise._kernels.pytorch.quantize import plan_quantize, scale_by_token
 from tilewise._kernels.pytorch.scores import KEYS_PER_BLOCK, ROWS_PER_TILE, Batch
 from tilewise._kernels.pytorch.sequences import Cohort, cohorts
+from tilewise._kernels.shared import empty
 from tilewise._kernels.shared.buffers import empty_in_order_of, plan_outputs
 from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
 

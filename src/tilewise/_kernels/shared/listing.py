@@ -87,7 +87,7 @@ def plan_masks(
     tiles, capacity = triton.cdiv(held, patch.tile_rows), triton.cdiv(streamed, patch.block_columns)
     words_per_head = tiles * capacity * patch.tile_rows * WORDS_PER_ROW.value
     sequences, heads = source.distinct
-    with_bits = reads_bits and 4 * sequences * heads * words_per_head <= max(_BYTES_FOR_BITS, tensors.q.nbytes)
+    with_bits = reads_bits and _has_room_for_bits(sequences * heads * words_per_head, tensors.q)
     if not with_bits:
         sequences, heads = source.grid[:2]
     grid = ListGrid(triton.cdiv(heads, heads_together), heads_together if heads > 1 else 1, tiles)
@@ -110,6 +110,10 @@ def plan_masks(
         return Masks(None, None, None, lists, bits)
 
     return PlannedMasks(make, MaskTraits(**asdict(patch)) if with_bits else source.traits, True, heads > 1)
+
+
+def _has_room_for_bits(words: int, q: torch.Tensor) -> bool:
+    return 4 * words <= max(_BYTES_FOR_BITS, q.nbytes)
 
 
 class _Source(NamedTuple):
