@@ -45,17 +45,20 @@ _GRAMMAR = {
         ["(B & B)", "(B | B)", "(B | B)", "(~B)", "(B ^ B)", "(I < I)", "(I >= N)", "(I != I)", "(I % 3 == 0)"],
     ),
     "R": (
-        ["gain", "slopes[h]", "by_row[h, q]", "by_key[b, k]", "table[h, (q - k).clamp(-8, 8) + 8]", "torch.log(q + 2.0) / 5"],
         [
-            *("(R + R)", "(R * R)", "(R - R)", "torch.tanh(R)", "torch.sigmoid(R)", "torch.cos(R)", "(R / (2 + torch.sin(R)))"),
+            *("gain", "slopes[h]", "by_row[h, q]", "by_key[b, k]", "table[h, (q - k).clamp(-8, 8) + 8]"),
+            "(torch.log(q + 2.0) / 5)",
+        ],
+        [
+            *("(R + R)", "(R * R)", "(R - R)", "torch.tanh(R)", "torch.sigmoid(R)", "torch.cos(R)"),
             *("table[h, I % 17]", "table[h, I.clamp(-17, 16)]", "torch.where(B, R, R)", "torch.log1p(I.abs() / N)"),
-            *("torch.exp(-(R) ** 2)", "torch.sqrt(1 + (R) ** 2)", "(torch.tanh(I / N) * R)"),
+            *("torch.exp(-R**2)", "torch.sqrt(1 + R**2)", "(torch.tanh(I / N) * R)", "(R / (2 + torch.sin(R)))"),
         ],
     ),
     "S": (
         ["score"],
         [
-            *("(S + R)", "(S + R)", "(S - R)", "(S * torch.tanh(R))", "(S / (1 + (R) ** 2))", "(N * torch.tanh(S / N))"),
+            *("(S + R)", "(S + R)", "(S - R)", "(S * torch.tanh(R))", "(S / (1 + R**2))", "(N * torch.tanh(S / N))"),
             *("torch.where(B, S, S / 2)", "(S + torch.sigmoid(score) * R)"),
         ],
     ),

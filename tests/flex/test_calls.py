@@ -148,23 +148,26 @@ def test_deterministic_gradients(backend):
     assert_same_bits(first, second)
 
 
-def test_a_whole_graph_compiles():
+def test_a_whole_graph_compiles_with_a_checkpoint_inside():
     torch.compiler.reset()
     step, graphs = _Step(AUTOMATIC), []
 
     def recording(graph, inputs):
-        graphs.append(graph.code)
+        graphs.append(graph.print_readable(print_output=False))
         return torch._dynamo.lookup_backend("inductor" if AUTOMATIC.device.type == "cuda" else "aot_eager")(
             graph, inputs
         )
 
-    compiled = torch.compile(step.forward, fullgraph=True, backend=recording)
+    def checkpointed(*inputs):
+        return checkpoint(step.forward, *inputs, use_reentrant=False)
+
+    compiled = torch.compile(checkpointed, fullgraph=True, backend=recording)
     for _ in range(2):
         _assert_same_step(step.results(compiled), step.results(step.forward))
         step.documents = step.documents // 2
     (code,) = graphs
     assert "torch.ops.tilewise.flex_attention" in code
-    assert "higher_order" not in code
+    assert "higher_order.flex_attention" not in code
 
 
 def test_a_compiled_call_follows_a_number_that_changes():

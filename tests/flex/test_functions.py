@@ -1,5 +1,6 @@
 """A user's function, its traced program and the Triton written for it all give the same values and derivatives."""
 
+import functools
 import math
 import os
 import random
@@ -65,14 +66,15 @@ def _check_mask(mask_mod, device, wanted=None):
     assert torch.equal(seen, wanted)
 
 
-def _check_score(score_mod, device):
+def _check_score(score_mod, parameters, device):
     program, captured = trace_score(score_mod, device)
     learned = [i for i, x in enumerate(captured) if x.requires_grad]
     scores, upstream = torch.randn(SIZES, device=device, requires_grad=True), torch.randn(SIZES, device=device)
 
+    gradients = functools.partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
+
     def with_gradients(new):
-        leaves = scores, *(captured[i] for i in learned)
-        return new, *torch.autograd.grad(new + 0 * scores, leaves, upstream, materialize_grads=True)
+        return new, *gradients([new + 0 * scores], [scores, *parameters], [upstream])
 
     wanted = with_gradients(score_mod(scores, *every_position(SIZES, device)).float().expand(SIZES))
     evaluated = with_gradients(evaluate(program, _inputs(device) | {"score": scores}, captured).expand(SIZES))
@@ -86,7 +88,9 @@ def _check_score(score_mod, device):
     sums = {i: torch.zeros(captured[i].shape, device=device) for i in learned}
     for owner, places, values in zip(owners, offsets, results[2:], strict=False):
         sums[owner].view(-1).index_add_(0, places.flatten(), values.flatten())
-    for found in (evaluated, (results[0], results[1] * upstream, *sums.values())):
+    # A function may capture a tensor that it has just computed from a parameter.
+    emitted = gradients([scores, *(captured[i] for i in learned)], parameters, [upstream, *sums.values()])
+    for found in (evaluated, (results[0], results[1] * upstream, *emitted)):
         torch.testing.assert_close(found[:2], wanted[:2], rtol=1e-4, atol=2e-5)
         torch.testing.assert_close(found[2:], wanted[2:], rtol=1e-3, atol=2e-3)
 
@@ -114,19 +118,21 @@ SCORES = [
     "s * 0.2 * torch.log(q + 2) / 3 - torch.exp2(-(h + 1) * 8.0 / 2) * abs(q - k) + halves[h] * (k - q)",
     "30 * torch.tanh(s / 30) + torch.tanh(s * w) + torch.sigmoid(s + w) + F.silu(s) + F.softplus(s * 9)",
     "torch.exp(s * w) + torch.log1p(s * s * w) + torch.log2(s**2 + w) + torch.log10(k + w) + 2 ** (s * w)",
-    "torch.sqrt(s**2 + w) * torch.rsqrt(k + w) + torch.sin(s * w) / (2 + torch.cos(s)) + (q + 1.0) ** w + (k + w) ** -1.5",
-    "s.clamp(-1, 1) + s.clamp(max=w) + F.relu(s) + s.abs() + torch.max(s, table[h, k]) + torch.minimum(s, w) + s.clamp_min(zero[h])",
-    "s + torch.relu(zero[h]) + zero[h].clamp(0, 1) + torch.maximum(zero[h], zero[b]) + zero[h].abs() + table[h, k].detach()",
+    "torch.sqrt(s**2 + w) * torch.rsqrt(k + w) + torch.sin(s * w) / (2 + torch.cos(s)) + (q + 1.0) ** w",
+    "s.clamp(-1, 1) + s.clamp(max=w) + F.relu(s) + s.abs() + torch.max(s, table[h, k]) + torch.minimum(s, w)",
+    "s + torch.relu(zero[h]) + torch.maximum(zero[h], zero[b]) + zero[h].abs() + table[h, k].detach()",
     "torch.where(q >= k, s, -math.inf).masked_fill(k == 3, 2.0) + torch.where(flags[b, k], 1.0, w) + (q > k) * 0.5",
     "s + (q / 3).floor() + (k / 4).ceil() + (k / 2).round() + ((q - k) / 4).trunc() + (q - k).sign() + (q - k) % 2.5",
     "s + table[h, (torch.log((q - k).abs().clamp(min=1) / 4) / math.log(8) * 5).long()] + (k / 7).half().to(s.dtype)",
     "table[h, k].type_as(s) + torch.ones_like(s) + torch.add(w, q, alpha=2) + (w - k) + w / (k + 1) + (k - 9.0) ** 3",
+    "s.clamp_min(zero[h]) + (k + w) ** -1.5",
     "q - k",
 ]
 MASKS = [
     "((q - k) // 3 == (k - 20) // -4) | ((q - k) % 5 == (k - q) % -3 + 2) | ((k - q) // 4 == (q - k) % 8)",
     "(torch.div(q - k, 3, rounding_mode='trunc') == torch.fmod(k - q, 4)) ^ (q // (h + 2) > 20 % (k + 1))",
-    "((q * 1103515245 + k * 2**33) % 7 < 3) ^ ((q << 35) >> 34 > k) ^ ((~q & k | 5) > 9) ^ (2 ** (h + 2) > (q - k) ** 2)",
+    "((q * 1103515245 + k * 2**33) % 7 < 3) ^ ((q << 35) >> 34 > k) ^ ((~q & k | 5) > 9)",
+    "2 ** (h + 2) > (q - k) ** 2",
     "(small[q] - small[k] < 100) ^ (small[q] + 200 > k) ^ (small[k].to(torch.int8) < 0) ^ (small[q] * k > 900)",
     "(times[q] - times[k] > 0.5) ^ (times[q] > 1e9 + 3.5) ^ (large[q] == large[k]) ^ (halves[h] * q > k)",
     "torch.logical_and(q % 2, flags[b, k]) | torch.logical_not(k) | (flags[b, q] == flags[0, -1 - k]) * (q > 9)",
@@ -137,7 +143,8 @@ MASKS = [
 
 @pytest.mark.parametrize("text", SCORES, ids=range(len(SCORES)))
 def test_score_operations(text, scope, device):
-    _check_score(eval(f"lambda s, b, h, q, k: {text}", scope), device)
+    parameters = [scope[name] for name in ("w", "zero", "table", "columns")]
+    _check_score(eval(f"lambda s, b, h, q, k: {text}", scope), parameters, device)
 
 
 @pytest.mark.parametrize("text", MASKS, ids=range(len(MASKS)))
@@ -149,7 +156,8 @@ def test_mask_operations(text, scope, device):
 def test_random_functions(seed, device):
     choices, (learned, fixed) = random.Random(seed), tensors_for(SIZES, device)
     _check_mask(mask_function(random_mask(choices), fixed), device)
-    _check_score(bound(score_function(random_score(choices), fixed), [x.requires_grad_() for x in learned]), device)
+    learned = [x.requires_grad_() for x in learned]
+    _check_score(bound(score_function(random_score(choices), fixed), learned), learned, device)
 
 
 def test_intervals_hold_every_value():

@@ -124,7 +124,7 @@ def traced(name: str, function: Any, device: torch.device) -> tuple[str | None, 
     placed = []
     for x in captured:
         optional_tensor(f"a tensor that {name} reads", x)
-        if x.ndim == 0 and x.device != device and x.device.type == "cpu":
+        if x.ndim == 0 and x.is_cpu and x.device != device:
             # This passes the number to a kernel. A copy could not be captured in a CUDA graph.
             x = torch.zeros((), dtype=x.dtype, device=device) + x
         placed.append(x if scores or not x.requires_grad else x.detach())
@@ -165,9 +165,7 @@ def _lists_of(block_mask: Any, queries: int, keys: int) -> tuple[BlockLists, tup
             f"block_mask was created for {made_for[0]} queries and {made_for[1]} keys, but the call has {queries} and "
             f"{keys}; make one for these lengths, or if it is a slice that covers them, set its seq_lengths"
         )
-    lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
-    if block_mask.full_kv_num_blocks is not None:
-        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+    lists = block_mask.kv_num_blocks, block_mask.kv_indices, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
     rows = (queries + rows_per_block - 1) // max(rows_per_block, 1)
     counts = lists[0]
     if (
@@ -176,6 +174,6 @@ def _lists_of(block_mask: Any, queries: int, keys: int) -> tuple[BlockLists, tup
         or lists[1].dtype is not torch.int32
         or counts.shape[2] > rows
     ):
-        lists = [x[(None,) * (3 - counts.ndim)][:, :, :rows].to(torch.int32) for x in lists]
+        lists = tuple([x if x is None else x[(None,) * (3 - counts.ndim)][:, :, :rows].int() for x in lists])  # type: ignore[assignment]
     block_size = min(rows_per_block, MAX_LENGTH), min(keys_per_block, MAX_LENGTH)
-    return BlockLists(*(*lists, None, None)[:4]), block_size
+    return BlockLists(*lists), block_size

@@ -12,8 +12,9 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     "floordiv": functools.partial(torch.div, rounding_mode="floor"),
     "truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
     "mod": torch.remainder,
-    "at_least": torch.clamp_min,
-    "at_most": torch.clamp_max,
+    # torch's releases differ on the gradient of a clamp at its bound.
+    "at_least": lambda x, bound: torch.where(x < bound, bound, x),
+    "at_most": lambda x, bound: torch.where(x > bound, bound, x),
     "and": torch.bitwise_and,
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,

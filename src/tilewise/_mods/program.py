@@ -23,6 +23,7 @@ _REAL = ("div", "exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "sqrt"
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _NEUTRAL = {"and": "number bool True", "or": "number bool False"}
 
+ELEMENTWISE_ONLY = "use elementwise operations and indexed captured tensors"
 UNCHANGED_SCORE = "score;return_score %0"
 ALL_SEEN = "number bool True;return_mask %0"
 
@@ -40,7 +41,7 @@ class Node(NamedTuple):
     varies: frozenset[str] = frozenset()
 
 
-def refusal(what: str, advice: str = "use elementwise operations and indexed captured tensors") -> ValueError:
+def refusal(what: str, advice: str = ELEMENTWISE_ONLY) -> ValueError:
     return ValueError(f"a score_mod or mask_mod cannot be compiled with {what}; {advice}")
 
 
@@ -75,8 +76,8 @@ def canonical(traced: str) -> tuple[str, tuple[int, ...]]:
     return _canonical(traced)
 
 
-def dtype_of(traced: str, line: int) -> torch.dtype:
-    return parse(";".join(traced.split(";")[: line + 1]))[-1].dtype
+def dtype_of(traced: str) -> torch.dtype:
+    return parse(traced)[-1].dtype
 
 
 # What `torch.compiler.assume_constant_result` does, without the seconds that importing Dynamo takes.

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from tilewise._mods.program import DTYPES, canonical, dtype_of, refusal
+from tilewise._mods.program import DTYPES, ELEMENTWISE_ONLY, INPUTS, canonical, dtype_of, refusal
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CPU = torch.device("cpu")
-_INPUT_LINES = "score;b;h;q;k"
 
 
 def trace_score(score_mod: Callable[..., Any], device: torch.device = _CPU) -> tuple[str, tuple[Tensor, ...]]:
@@ -32,8 +32,14 @@ def trace_mask(mask_mod: Callable[..., Any], device: torch.device = _CPU) -> tup
 
 
 def _call(function: Callable[..., Any], *proxies: "Proxy") -> Any:
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         return function(*proxies)
+    # Inside a checkpoint, Dynamo takes entering a mode for a side effect, though the mode is left again.
+    allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return allowing(_call_in_mode, function, *proxies)
+
+
+def _call_in_mode(function: Callable[..., Any], *proxies: "Proxy") -> Any:
     with _IndexingByProxies():
         return function(*proxies)
 
@@ -48,33 +54,32 @@ class _IndexingByProxies(TorchFunctionMode):
 
 
 class _Tape:
-    __slots__ = ("device", "length", "tensors", "text")
+    __slots__ = ("device", "lines", "tensors")
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.text, self.length = device, _INPUT_LINES, 5
+        self.device, self.lines = device, list(INPUTS)
         self.tensors: list[Tensor] = []
 
     def indices(self) -> tuple["Proxy", ...]:
         return Proxy(self, "%1"), Proxy(self, "%2"), Proxy(self, "%3"), Proxy(self, "%4")
 
     def write(self, line: str) -> "Proxy":
-        self.text += ";" + line
-        self.length += 1
-        return Proxy(self, f"%{self.length - 1}")
+        self.lines.append(line)
+        return Proxy(self, f"%{len(self.lines) - 1}")
 
     def finish(self, op: str, result: Any) -> tuple[str, tuple[Tensor, ...]]:
-        self.write(f"{op} {self.name(result)}")
-        program, kept = canonical(self.text)
-        return program, tuple([self.tensors[position] for position in kept])
+        self.lines.append(f"{op} {self.name(result)}")
+        program, kept = canonical(";".join(self.lines))
+        return program, tuple([self.tensors[position] for position in kept]) if kept else ()
 
     def name(self, x: Any) -> str:
         if isinstance(x, Proxy):
             return x.name
-        if isinstance(x, (int, float)) and torch.compiler.is_compiling():
-            # Dynamo makes a symbol of a number that has changed between calls.
-            return f"{torch.fx.experimental.symbolic_shapes.guard_scalar(x)}"
-        if type(x) in (int, float, bool):
+        if type(x) in (int, float, bool) and not is_dynamo_compiling():
             return f"{x}"
+        if type(x) in (int, float, bool, torch.SymInt, torch.SymFloat):
+            # A compiler makes a symbol of a number that has changed between calls.
+            return f"{torch.fx.experimental.symbolic_shapes.guard_scalar(x)}"
         if isinstance(x, Tensor):
             return self.load(x, ()).name
         if isinstance(x, _Rows):
@@ -88,19 +93,20 @@ class _Tape:
         return _Rows(self, tensor, chosen) if len(chosen) < tensor.ndim else self.load(tensor, chosen)
 
     def load(self, tensor: Tensor, chosen: tuple[str, ...]) -> "Proxy":
+        dtype = _DTYPE_NAMES.get(tensor.dtype)
         if len(chosen) != tensor.ndim:
             if len(chosen) > tensor.ndim or math.prod(tensor.shape[len(chosen) :]) != 1:
                 what = f"a captured tensor of shape {tuple(tensor.shape)} under {len(chosen)} indices"
                 raise refusal(what, "give it one index for each axis")
             chosen += ("0",) * (tensor.ndim - len(chosen))
-        if tensor.dtype not in _DTYPE_NAMES:
+        if dtype is None:
             raise refusal(f"a captured tensor of {tensor.dtype}", "cast it outside the function")
         position = 0
         while position < len(self.tensors) and self.tensors[position] is not tensor:
             position += 1
         if position == len(self.tensors):
             self.tensors.append(tensor)
-        return self.write(f"load {position} {_DTYPE_NAMES[tensor.dtype]} {' '.join(chosen)}")
+        return self.write(f"load {position} {dtype} {' '.join(chosen)}")
 
 
 def _unary(op: str) -> Callable[..., "Proxy"]:
@@ -109,7 +115,8 @@ def _unary(op: str) -> Callable[..., "Proxy"]:
 
 def _binary(op: str) -> Callable[..., "Proxy"]:
     def method(self: "Proxy", other: Any) -> "Proxy":
-        return self.tape.write(f"{op} {self.name} {self.tape.name(other)}")
+        tape = self.tape
+        return tape.write(f"{op} {self.name} {other.name if type(other) is Proxy else tape.name(other)}")
 
     return method
 
@@ -138,9 +145,9 @@ def _refused(what: str, advice: str) -> Callable[..., NoReturn]:
 
 def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, kwargs = function.__name__, kwargs or {}
-    tape = _tape_among((*args, *kwargs.values()))
     if name == "__getitem__":
-        return tape.index(args[0], (), args[1])
+        return _tape_among(args[1] if type(args[1]) is tuple else args[1:]).index(args[0], (), args[1])
+    tape = _tape_among((*args, *kwargs.values()))
     if function is torch.where and len(args) == 3:
         args = (args[1], args[0], args[2])
     elif function is torch.where and len(args) + len(kwargs) != 3:
@@ -150,7 +157,10 @@ def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs
         args = ()
     if not args:
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-    return getattr(Proxy(tape, tape.name(args[0])), name)(*args[1:], **kwargs)
+    first = Proxy(tape, tape.name(args[0]))
+    if not hasattr(Proxy, name):
+        raise refusal(f"`{name}`")
+    return getattr(first, name)(*args[1:], **kwargs)
 
 
 def _tape_among(values: Any) -> Any:
@@ -190,11 +200,6 @@ class Proxy:
 
     def __init__(self, tape: _Tape, name: str) -> None:
         self.tape, self.name = tape, name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise refusal(f"`{name}`")
 
     __bool__ = _refused(
         "Python control flow (`if`, `and`, `or`, `not`, `min`, `max`, a chained comparison) on its arguments",
@@ -239,7 +244,7 @@ class Proxy:
 
     @property
     def dtype(self) -> torch.dtype:
-        return dtype_of(self.tape.text, int(self.name[1:]))
+        return dtype_of(";".join(self.tape.lines[: int(self.name[1:]) + 1]))
 
     @property
     def device(self) -> torch.device:
@@ -353,6 +358,12 @@ class Proxy:
 
 # The name under which a Tensor's `/` reaches `__torch_function__`.
 Proxy.__div__, Proxy.__rdiv__ = Proxy.__truediv__, Proxy.__rtruediv__  # type: ignore[attr-defined]
+
+
+# A `__getattr__` would do too, but it slows every access to an attribute.
+for _name in dir(Tensor):
+    if not _name.startswith("_") and not hasattr(Proxy, _name):
+        setattr(Proxy, _name, property(_refused(f"`{_name}`", ELEMENTWISE_ONLY)))
 
 
 def _dtype_name(dtype: Any) -> str:
