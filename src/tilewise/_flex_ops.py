@@ -51,7 +51,8 @@ def _flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
 
 def _split(call: Sequence[Any]) -> tuple[Tensors, Options]:
     q, k, v, by_score, by_mask, lists, score, mask, rows, keys, max_scores, scale, backend, planes = call
-    captured = Captured(tuple(by_score), tuple(by_mask), BlockLists(*(*lists, None, None)[:4]) if lists else None)
+    listed = BlockLists._make([*lists, None, None][:4]) if lists else None
+    captured = Captured(tuple(by_score), tuple(by_mask), listed)
     functions = Functions(score, mask, (rows, keys) if lists else None, max_scores)
     options = Options(scale=scale, backend=backend, stat_planes=planes, functions=functions)
     return Tensors(q, k, v, captured=captured), options
