@@ -51,7 +51,7 @@ for source in (outside.SOURCE.replace("LIMIT", limit) for limit in "121"):
     constants = {(5,): MaskTraits(1, 1, False, mask_function=user.mask)}
     print(source_for(survey_kernel, {}, constants, {}).hash())
 """
-    source = "import triton\n@triton.jit\ndef limit():\n    return LIMIT\n@triton.jit\ndef mask(k):\n    return k < limit()\n"
+    source = "import triton\n@triton.jit\ndef limit(): return LIMIT\n@triton.jit\ndef mask(k): return k < limit()\n"
     (tmp_path / "outside.py").write_text(f"SOURCE = {source!r}")
     first, changed, again = subprocess.check_output([sys.executable, "-B", "-c", program, tmp_path, *sys.path]).split()
     assert first == again != changed

@@ -12,6 +12,7 @@ from tilewise._problem import Options, Tensors
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_mask_with_rows_that_are_all_false(backend, dtype):
     """https://github.com/pytorch/pytorch/issues/103963"""
+    backend.require(*["fp32"] * (dtype == torch.float32))
     mask = torch.zeros(1, 1, 8, 8, dtype=torch.bool, device=backend.device)
     mask[..., :4, :4] = True
     found = check_dense(backend, *backend.qkv(8, heads=1, dim=8, dtype=dtype), mask=mask)

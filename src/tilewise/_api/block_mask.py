@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tilewise._api.flex import traced
-from tilewise._flex_ops import survey
 from tilewise._mods.program import ALL_SEEN
+from tilewise._ops.flex import survey
 from tilewise._problem import FULL, HIDDEN, MAX_LENGTH, PARTIAL
 
 if TYPE_CHECKING:

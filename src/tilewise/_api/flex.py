@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tilewise import _flex_ops, _ops
+from tilewise import _ops
 from tilewise._api.arguments import DENSE, BackendName, autocast, check_rank, optional_float, optional_tensor
 from tilewise._mods.program import ALL_SEEN, UNCHANGED_SCORE
 from tilewise._mods.trace import trace_mask, trace_score
+from tilewise._ops import flex
 from tilewise._problem import (
     FP8_DTYPES,
     LSE_ONLY,
@@ -102,7 +103,7 @@ def flex_attention(
     else:
         functions = Functions(score, mask, block_size, max_scores)
         options = Options(scale=scale, backend=backend, stat_planes=planes, functions=functions)
-        out, stats = _flex_ops.attend(Tensors(q, k, v, captured=Captured(by_score, by_mask, lists)), options)
+        out, stats = flex.attend(Tensors(q, k, v, captured=Captured(by_score, by_mask, lists)), options)
     if return_aux is None:
         return (out, stats[0]) if lse and stats is not None else out
     # It is slow to import, and whoever has an AuxRequest has imported it.

@@ -50,7 +50,7 @@ class Kernel(NamedTuple):
     rank: int
     takes: frozenset[str]
     plan: Callable[..., Any]
-    summary: Callable[[Problem, Tensors], str] | None = None
+    summary: Callable[[Problem, Tensors], str] = lambda problem, tensors: ""
     suits: Callable[[Problem, Tensors], bool] = _always
     advantage: str = ""
 

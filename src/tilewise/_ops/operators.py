@@ -14,16 +14,12 @@ from tilewise._ops.schema import CALL, NEW_TOKENS, split, split_append
 from tilewise._problem import NO_STATS, NewTokens, Options, Saved, Tensors
 
 
-@torch.library.custom_op("tilewise::attention", mutates_args=(), schema=f"({CALL}) -> (Tensor, Tensor)")
-def _attention_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = split(arguments)
+def run_forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     out, stats = _dispatch.forward(tensors, options)(tensors)
     return out, out.new_empty(0) if stats is None else stats
 
 
-@_attention_op.register_fake
-def _attention_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = split(arguments)
+def attention_shapes(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     problem = describe(tensors, options)
     out = empty_in_order_of(tensors.q, tensors.v.shape[3], problem.out_dtype)
     if options.stat_planes == NO_STATS:
@@ -31,6 +27,12 @@ def _attention_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, out.new_empty(problem.stats_shape, dtype=problem.stats_dtype)
 
 
+@torch.library.custom_op("tilewise::attention", mutates_args=(), schema=f"({CALL}) -> (Tensor, Tensor)")
+def _attention_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return run_forward(*split(arguments))
+
+
+_attention_op.register_fake(lambda *arguments: attention_shapes(*split(arguments)))
 _attention_op.register_autograd(
     backward, setup_context=lambda ctx, inputs, output: keep_for_backward(ctx, *split(inputs), *output)
 )
@@ -58,13 +60,13 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _refuse_double_backward(ctx: Any, *upstream: Tensor) -> None:
+def refuse_double_backward(ctx: Any, *upstream: Tensor) -> None:
     raise RuntimeError(
         "tilewise attention has no second derivative; for a double backward, use torch's math attention backend"
     )
 
 
-_backward_op.register_autograd(_refuse_double_backward)
+_backward_op.register_autograd(refuse_double_backward)
 
 
 def append(*arguments: Any) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tilewise import _dispatch
-from tilewise._checks import describe
-from tilewise._flex_checks import check_captured
+from tilewise._checks.functions import check_captured
 from tilewise._kernels.shared.buffers import empty_in_order_of
 from tilewise._ops.backward import in_memory
+from tilewise._ops.operators import attention_shapes, refuse_double_backward, run_forward
 from tilewise._ops.routing import needs_operator
-from tilewise._problem import NO_STATS, TRAINING_STATS, BlockLists, Captured, Functions, Options, Saved, Tensors, Wanted
+from tilewise._problem import TRAINING_STATS, BlockLists, Captured, Functions, Options, Saved, Tensors, Wanted
 
 # Exported programs pass these by position, and hold the text of the traced functions.
 _CALL = (
@@ -115,19 +115,10 @@ class _EagerAttention(torch.autograd.Function):
 
 @torch.library.custom_op("tilewise::flex_attention", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor)")
 def _attention_op(*call: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split(call)
-    out, stats = _dispatch.forward(tensors, options)(tensors)
-    return out, out.new_empty(0) if stats is None else stats
+    return run_forward(*_split(call))
 
 
-@_attention_op.register_fake
-def _attention_shapes(*call: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split(call)
-    problem = describe(tensors, options)
-    out = empty_in_order_of(tensors.q, tensors.v.shape[3], problem.out_dtype)
-    if options.stat_planes == NO_STATS:
-        return out, out.new_empty(0)
-    return out, out.new_empty(problem.stats_shape, dtype=problem.stats_dtype)
+_attention_op.register_fake(lambda *call: attention_shapes(*_split(call)))
 
 
 def _operator_backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[Any, ...]:
@@ -159,11 +150,7 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
     return [*map(empty_in_order_of, tensors[:3]), *(x.new_empty(x.shape) for x in read)]
 
 
-def _refuse_double_backward(ctx: Any, *upstream: Any) -> None:
-    raise RuntimeError("tilewise attention has no second derivative; for a double backward, write it out in torch")
-
-
-_backward_op.register_autograd(_refuse_double_backward)
+_backward_op.register_autograd(refuse_double_backward)
 
 
 def survey(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tilewise._flex_checks import check_functions
+from tilewise._checks.functions import check_functions
 from tilewise._problem import (
     FP8_DTYPES,
     HALF_DTYPES,
