@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise._mods.formulas import HELPERS
+from tilewise._mods.formulas import HELPERS, INTERPRETED_HELPERS
 from tilewise._mods.source import LOW_BITS, Layout, Writer
 
 _UNNAMED = "user_function"
@@ -75,7 +75,8 @@ def _kernel_functions(program: str, layouts: tuple[Layout, ...], sizes: tuple[in
 
 @functools.cache
 def _jit(definition: str) -> Any:
-    helpers = [f"def {name}{rest}" for name, rest in HELPERS.items() if re.search(rf"\b{name}\(", definition)]
+    known = HELPERS | INTERPRETED_HELPERS if triton.knobs.runtime.interpret else HELPERS
+    helpers = [f"def {name}{rest}" for name, rest in known.items() if re.search(rf"\b{name}\(", definition)]
     source = "".join(f"@triton.jit\n{text}\n\n\n" for text in (*helpers, definition))
     name = f"{_UNNAMED}_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
     source = source.replace(_UNNAMED, name)

@@ -44,8 +44,8 @@ REAL = {
 TRANSCENDENTAL = {
     "exp": f"tl.exp2({{a}} * {LOG2_E})",
     "exp2": "tl.exp2({a})",
-    "log": f"tl.log2({{a}}) * {LN_2}",
-    "log2": "tl.log2({a})",
+    "log": f"quick_log2({{a}}) * {LN_2}",
+    "log2": "quick_log2({a})",
     "log1p": "log1p({a})",
     "tanh": "tanh({a})",
     "sigmoid": f"1.0 / (1.0 + tl.exp2({{a}} * -{LOG2_E}))",
@@ -58,7 +58,7 @@ TRANSCENDENTAL = {
 
 # For a float32 that is about to be compared or cut to an integer, as a distance is on its way to a bucket. The last bit
 # then decides the result.
-ROUNDED = {"div": "tl.div_rn({a}, {b})", "sqrt": "tl.sqrt_rn({a})", "log": "tl.log({a})"}
+ROUNDED = {"div": "tl.div_rn({a}, {b})", "sqrt": "tl.sqrt_rn({a})", "log": "tl.log({a})", "log2": "tl.log2({a})"}
 
 # The derivative by each operand. A pair of a condition and None passes a gradient only where the condition holds.
 DERIVATIVES: dict[str, tuple[str | tuple[str, None] | None, ...]] = {
@@ -94,7 +94,12 @@ DERIVATIVES: dict[str, tuple[str | tuple[str, None] | None, ...]] = {
     ),
 }
 
+# Triton's interpreter runs no PTX.
+INTERPRETED_HELPERS = {"quick_log2": "(x):\n    return tl.log2(x)"}
 HELPERS = {
+    # One instruction in place of 25, and within 2^-22 of the exact value, or two rounding steps.
+    "quick_log2": """(x):
+    return tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
     "floor_remainder": """(a, b):
     rest = a % b
     return tl.where((rest != 0) & ((rest ^ b) < 0), rest + b, rest)""",

@@ -89,11 +89,7 @@ def score_block(
         tile, factor = ptx.tanh(tile * factor), rule.cap
         slope = gl.fma(-tile, tile, 1.0)
     if given(config.score_function):
-        # Apart, so that a whole block's loads lie at constant offsets.
-        if masked:
-            tile, slope = _by_function(tile * factor, rule, rows, first_column, config, MASKED=True)
-        else:
-            tile, slope = _by_function(tile * factor, rule, rows, first_column, config, MASKED=False)
+        tile, slope = _by_function(tile * factor, rule, rows, first_column, masked, config)
         factor = 1.0
     if rule.slopes is not None:
         fixed, shift = split_columns(products, first_column)
@@ -135,10 +131,15 @@ def times_slope(weights: gl.tensor, slope: gl.tensor, config: gl.constexpr) -> g
 
 @gluon.jit
 def _by_function(
-    scaled: gl.tensor, rule: Rule, rows: Rows, first_column: gl.tensor, config: gl.constexpr, MASKED: gl.constexpr
+    scaled: gl.tensor, rule: Rule, rows: Rows, first_column: gl.tensor, masked: gl.base_value, config: gl.constexpr
 ) -> tuple:
-    queries, keys = _positions(scaled, rows, first_column, config, MASKED)
-    changed, slope = config.score_function(scaled, rows.sequence, rows.head, queries, keys, rule.reads)
+    """Each branch has a call of its own, so that a whole block's loads lie at constant offsets."""
+    if masked:
+        queries, keys = _positions(scaled, rows, first_column, config, MASKED=True)
+        changed, slope = config.score_function(scaled, rows.sequence, rows.head, queries, keys, rule.reads)
+    else:
+        queries, keys = _positions(scaled, rows, first_column, config, MASKED=False)
+        changed, slope = config.score_function(scaled, rows.sequence, rows.head, queries, keys, rule.reads)
     return from_base_e(changed), slope
 
 

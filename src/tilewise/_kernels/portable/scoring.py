@@ -65,7 +65,7 @@ def score_block(
     MASKED: tl.constexpr,
 ) -> tuple:
     """Scores in base 2, -inf where hidden, from q·k times the rule's factor. Also their slope, for `times_slope`."""
-    sequence, span, head = queries.sequence, queries.span, queries.head
+    sequence, span, head = queries.sequence, queries.span, tl.cast(queries.head, tl.int32)
     real_rows, real_keys = positions_inside(queries, keys, MASKED)
     scores, slope = scaled, 1.0
     if rule.cap is not None:
