@@ -1,6 +1,8 @@
 """Steps that the public calls share. They run on every call and under torch.compile, so they stay cheap."""
 
 import numbers
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -16,6 +18,7 @@ BackendName = Literal["hopper", "triton", "torch"]
 DENSE = "(batch, heads, seq, dim)"
 PACKED = "(tokens, heads, dim)"
 FLOAT32_MAX = torch.finfo(torch.float32).max
+TORCH_NAMES = {"q": "query", "k": "key", "v": "value"}
 
 
 def check_rank(name: str, tensor: Any, layout: str) -> None:
@@ -27,7 +30,7 @@ def check_rank(name: str, tensor: Any, layout: str) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {layout}")
 
 
-def checked_qkv(q: Any, k: Any, v: Any, layout: str) -> tuple[Tensor, Tensor, Tensor]:
+def checked_qkv(q: Any, k: Any, v: Any, layout: str, names: Iterable[str] = "qkv") -> tuple[Tensor, Tensor, Tensor]:
     """`check_rank` and `autocast` for all three. A good call passes in one expression, which saves four calls."""
     if not (
         isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
@@ -35,9 +38,14 @@ def checked_qkv(q: Any, k: Any, v: Any, layout: str) -> tuple[Tensor, Tensor, Te
         and q.layout is k.layout is v.layout is strided
         and not (q.is_nested or k.is_nested or v.is_nested)
     ):  # fmt: skip
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
+        for name, tensor in zip(names, (q, k, v), strict=True):
             check_rank(name, tensor, layout)
     return autocast(q, k, v) if _is_any_autocast_enabled() else (q, k, v)
+
+
+def rename_arguments(error: Exception, names: Mapping[str, str]) -> None:
+    """The checks speak of `attention`'s arguments, which a drop-in's caller knows by other names."""
+    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
 
 
 def refuse_layout(name: str, tensor: Tensor) -> NoReturn:

@@ -1,12 +1,12 @@
 """Builds torch's BlockMask without ever holding a value for each pair of a query and a key."""
 
-import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from tilewise._api.arguments import flag, integer
 from tilewise._api.flex import traced
 from tilewise._mods.program import ALL_SEEN
 from tilewise._ops.flex import survey
@@ -46,20 +46,18 @@ def create_block_mask(
     """
     from torch.nn.attention.flex_attention import BlockMask
 
-    if compute_dq_write_order:
+    if flag("compute_dq_write_order", compute_dq_write_order):
         raise ValueError(
             "compute_dq_write_order is for torch's FLASH backend; leave it unset, "
             "and get repeatable gradients from torch.use_deterministic_algorithms(True)"
         )
     named = {"B": 1 if B is None else B, "H": 1 if H is None else H, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN}
-    sizes = [_count(name, size, 0, MAX_LENGTH) for name, size in named.items()]
+    sizes = [_size(name, size, least=0) for name, size in named.items()]
     pair = BLOCK_SIZE if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE)
     if len(pair) != 2:
         raise TypeError(f"BLOCK_SIZE has {len(pair)} entries; it must be an int, or a pair for queries and keys")
-    block_size = _count("BLOCK_SIZE", pair[0], 1, MAX_LENGTH), _count("BLOCK_SIZE", pair[1], 1, MAX_LENGTH)
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.empty(0, device=device).device
+    block_size = _size("BLOCK_SIZE", pair[0], least=1), _size("BLOCK_SIZE", pair[1], least=1)
+    separate_full_blocks, device = flag("separate_full_blocks", separate_full_blocks), _indexed(device)
 
     program, captured = traced("mask_mod", mask_mod, device)
     kinds = survey(program or ALL_SEEN, captured, sizes, block_size, device)
@@ -74,16 +72,22 @@ def create_block_mask(
     return BlockMask((sizes[2], sizes[3]), *by_query, *by_key, BLOCK_SIZE=block_size, mask_mod=mask_mod)  # type: ignore[misc]
 
 
-def _count(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, Tensor) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, (int, torch.SymInt)):
-        if not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be an int")
-        value = int(value)
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}; it must lie between {least} and {most}")
-    return value
+def _size(name: str, value: Any, least: int) -> int:
+    size = integer(name, value)
+    if not least <= size <= MAX_LENGTH:
+        raise ValueError(f"{name} is {size}; it must lie between {least} and {MAX_LENGTH}")
+    return size
+
+
+def _indexed(device: Any) -> torch.device:
+    """The device as a tensor on it would give it, so that "cuda" equals a captured tensor's "cuda:0"."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    # For a kind of device that it was built without, torch fails an assertion or an import.
+    except (AssertionError, ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"device is {device!r}, which torch cannot use; pass query.device. {error}") from error
 
 
 def _listed(chosen: Tensor | None) -> tuple[Any, Any]:

@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from tilewise import _ops
-from tilewise._api.arguments import DENSE, BackendName, autocast, check_rank, optional_float, optional_tensor
+from tilewise._api.arguments import (
+    DENSE,
+    TORCH_NAMES,
+    BackendName,
+    checked_qkv,
+    flag,
+    optional_float,
+    rename_arguments,
+    required_tensor,
+)
+from tilewise._checks.functions import refuse_fp8
 from tilewise._mods.program import ALL_SEEN, UNCHANGED_SCORE
 from tilewise._mods.trace import trace_mask, trace_score
 from tilewise._ops import flex
@@ -71,12 +81,11 @@ def flex_attention(
         The output, (batch, heads, queries, v_dim), in a pair with the log-sum-exp or torch's AuxOutput if one was
         asked for. A row that sees no key is 0, and its statistics are -inf.
     """
-    check_rank("query", query, DENSE)
-    check_rank("key", key, DENSE)
-    check_rank("value", value, DENSE)
-    q, k, v = autocast(query, key, value)
+    q, k, v = checked_qkv(query, key, value, DENSE, ("query", "key", "value"))
+    if q.dtype in FP8_DTYPES:
+        refuse_fp8(q)
     (batch, heads, queries, _), (kv_batch, kv_heads, keys, _) = q.shape, k.shape
-    if heads != kv_heads and not enable_gqa:
+    if heads != kv_heads and enable_gqa is not True and not flag("enable_gqa", enable_gqa):
         raise ValueError(f"key has {kv_heads} heads but query has {heads}; for grouped heads, pass enable_gqa=True")
     if kv_batch != batch and kv_batch == v.shape[0] == 1:
         k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
@@ -84,7 +93,9 @@ def flex_attention(
         _check_kernel_options(kernel_options)
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend is a {type(backend).__name__}; use 'hopper', 'triton', 'torch' or None")
-    lse, max_scores = (bool(return_lse), False) if return_aux is None else _requested(return_aux, return_lse)
+    lse, max_scores = return_lse is True or (return_lse is not False and flag("return_lse", return_lse)), False
+    if return_aux is not None:
+        lse, max_scores = _requested(return_aux, lse)
 
     score, by_score = (None, ()) if score_mod is None else traced("score_mod", score_mod, q.device)
     mask, by_mask, lists, block_size = None, (), None, None
@@ -94,16 +105,18 @@ def flex_attention(
 
     planes = LSE_ONLY if lse or max_scores else NO_STATS
     if torch.is_grad_enabled() and any([x.requires_grad for x in (q, k, v, *by_score)]):  # noqa: C419
-        if q.dtype in FP8_DTYPES:
-            raise ValueError(f"query is {q.dtype}, which has no backward pass; call it under torch.no_grad()")
         planes = TRAINING_STATS
     scale = None if scale is None else optional_float("scale", scale)
-    if score is None and lists is None and not max_scores:
-        out, stats = _ops.attend(Tensors(q, k, v), Options(scale=scale, backend=backend, stat_planes=planes))
-    else:
-        functions = Functions(score, mask, block_size, max_scores)
-        options = Options(scale=scale, backend=backend, stat_planes=planes, functions=functions)
-        out, stats = flex.attend(Tensors(q, k, v, captured=Captured(by_score, by_mask, lists)), options)
+    try:
+        if score is None and lists is None and not max_scores:
+            out, stats = _ops.attend(Tensors(q, k, v), Options(scale=scale, backend=backend, stat_planes=planes))
+        else:
+            functions = Functions(score, mask, block_size, max_scores)
+            options = Options(scale=scale, backend=backend, stat_planes=planes, functions=functions)
+            out, stats = flex.attend(Tensors(q, k, v, captured=Captured(by_score, by_mask, lists)), options)
+    except (TypeError, ValueError) as error:
+        rename_arguments(error, TORCH_NAMES)
+        raise
     if return_aux is None:
         return (out, stats[0]) if lse and stats is not None else out
     # It is slow to import, and whoever has an AuxRequest has imported it.
@@ -119,12 +132,15 @@ def traced(name: str, function: Any, device: torch.device) -> tuple[str | None, 
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}; it must be a function")
     scores = name == "score_mod"
-    program, captured = trace_score(function, device) if scores else trace_mask(function, device)
+    try:
+        program, captured = trace_score(function, device) if scores else trace_mask(function, device)
+    except TypeError as error:
+        raise TypeError(f"{name} fails when called with ({'score, ' * scores}b, h, q_idx, kv_idx): {error}") from error
     if not captured:
         return None if program in (UNCHANGED_SCORE, ALL_SEEN) else program, ()
     placed = []
     for x in captured:
-        optional_tensor(f"a tensor that {name} reads", x)
+        required_tensor(f"a tensor that {name} reads", x)
         if x.ndim == 0 and x.is_cpu and x.device != device:
             # This passes the number to a kernel. A copy could not be captured in a CUDA graph.
             x = torch.zeros((), dtype=x.dtype, device=device) + x
@@ -143,12 +159,12 @@ def _check_kernel_options(kernel_options: Any) -> None:
         )
 
 
-def _requested(return_aux: Any, return_lse: Any) -> tuple[bool, bool]:
+def _requested(return_aux: Any, return_lse: bool) -> tuple[bool, bool]:
     if return_lse:
         raise ValueError("return_lse and return_aux are both given; pass only return_aux=AuxRequest(lse=True)")
     if not hasattr(return_aux, "max_scores"):
         raise TypeError(f"return_aux is a {type(return_aux).__name__}; it must be torch's AuxRequest or None")
-    return bool(return_aux.lse), bool(return_aux.max_scores)
+    return flag("return_aux.lse", return_aux.lse), flag("return_aux.max_scores", return_aux.max_scores)
 
 
 def _mask_mod_of(block_mask: Any) -> Any:
@@ -163,8 +179,8 @@ def _lists_of(block_mask: Any, queries: int, keys: int) -> tuple[BlockLists, tup
     made_for = block_mask.seq_lengths
     if (made_for[0] != queries or made_for[1] != keys) and min(rows_per_block, keys_per_block) != _ANY_LENGTH:
         raise ValueError(
-            f"block_mask was created for {made_for[0]} queries and {made_for[1]} keys, but the call has {queries} and "
-            f"{keys}; make one for these lengths, or if it is a slice that covers them, set its seq_lengths"
+            f"block_mask was created for {made_for[0]} queries and {made_for[1]} keys, but query has {queries} and "
+            f"key {keys}; make one for these lengths, or if it is a slice that covers them, set its seq_lengths"
         )
     lists = block_mask.kv_num_blocks, block_mask.kv_indices, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
     rows = (queries + rows_per_block - 1) // max(rows_per_block, 1)

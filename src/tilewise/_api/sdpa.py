@@ -1,7 +1,6 @@
 """torch's scaled_dot_product_attention, with its signature and its meaning."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tilewise import _dispatch, _ops
-from tilewise._api.arguments import flag, refuse_layout, required_tensor
+from tilewise._api.arguments import TORCH_NAMES, flag, refuse_layout, rename_arguments, required_tensor
 from tilewise._api.dense import dense_call
 from tilewise._checks import FLOAT_DTYPES
 from tilewise._problem import MAX_HEAD_DIM
 
-_TORCH_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask"}
+_NAMES = TORCH_NAMES | {"mask": "attn_mask", "bias": "attn_mask"}
 
 
 def scaled_dot_product_attention(
@@ -96,7 +95,7 @@ def _attend(
         )
         return _ops.attend(tensors, options)[0]
     except (TypeError, ValueError) as error:
-        error.args = (re.sub(r"\w+", lambda word: _TORCH_NAMES.get(word[0], word[0]), str(error)),)
+        rename_arguments(error, _NAMES)
         raise
 
 

@@ -1,6 +1,7 @@
 """Checks what a call with a user's functions adds to a plain one. Nothing here reads a tensor's values."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ def check_functions(tensors: Tensors, options: Options) -> None:
     if captured is None or functions is None:
         return
     if q.dtype in FP8_DTYPES:
-        raise TypeError(f"query is {q.dtype}, which score_mod and block_mask do not take; use float16 or bfloat16")
+        refuse_fp8(q)
     if q.numel() and tensors.k.numel():
         check_captured("score_mod", captured.by_score, q.device)
         check_captured("mask_mod", captured.by_mask, q.device)
@@ -26,6 +27,10 @@ def check_functions(tensors: Tensors, options: Options) -> None:
     for names, (counts, blocks) in zip(_LIST_NAMES, (captured.lists[:2], captured.lists[2:]), strict=True):
         if counts is not None and blocks is not None:
             _check_list(names, counts, blocks, q, functions.block_size[0])
+
+
+def refuse_fp8(q: Tensor) -> NoReturn:
+    raise TypeError(f"query is {q.dtype}, which flex_attention does not take; cast all three inputs to bfloat16")
 
 
 def check_captured(reader: str, captured: Sequence[Tensor], device: torch.device) -> None:
