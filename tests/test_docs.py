@@ -1,6 +1,7 @@
 """The examples in the README and the reference pages run, and no page links to a file that is not there."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,22 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/fp8.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/flex.md", "docs/fp8.md"])
 def test_examples_run(page):
     scope = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         exec(example, scope)
         assert torch.isfinite(scope["out"]).all()
     assert "out" in scope
+
+
+def test_the_pictures_of_masks_are_those_of_the_code():
+    image = pytest.importorskip("matplotlib.image")
+    pictures = runpy.run_path(str(ROOT / "scripts" / "draw_masks.py"))["pictures"]()
+    assert set(pictures) == set(ROOT.glob("docs/plots/masks/*"))
+    for path, picture in pictures.items():
+        saved = (torch.from_numpy(image.imread(path))[:, :, :3] * 255).round()
+        assert torch.equal(saved.byte(), picture), f"{path.name} is stale; run scripts/draw_masks.py"
 
 
 def test_links_lead_somewhere():
