@@ -22,17 +22,17 @@ _plans: dict[Hashable, Any] = {}
 
 
 def forward(tensors: Tensors, options: Options) -> Forward:
-    key = (options, _call_signature(tensors), _precision(tensors))
+    key = (options, _call_signature(tensors))
     return _plans.get(key) or _plan(key, "forward", empty.plan_forward, tensors, options)
 
 
 def backward(tensors: Tensors, options: Options, saved: Saved, wanted: Wanted) -> Backward:
-    key = (options, _call_signature(tensors), _precision(tensors), _signature(saved), wanted)
+    key = (options, _call_signature(tensors), _signature(saved), wanted)
     return _plans.get(key) or _plan(key, "backward", empty.plan_backward, tensors, options, saved, wanted)
 
 
 def append(tensors: Tensors, options: Options, new: NewTokens, interleaved: bool) -> Append:
-    key = ("append", options, _signature(tensors), _signature(new), interleaved)
+    key = ("append", options, _call_signature(tensors), _signature(new), interleaved)
     return _plans.get(key) or _keep(key, _plan_append(tensors, options, new, interleaved))
 
 
@@ -64,14 +64,12 @@ def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _precision(tensors: Tensors) -> str | None:
-    return torch.backends.cuda.matmul.fp32_precision if tensors.q.dtype is torch.float32 else None
-
-
 def _call_signature(tensors: Tensors) -> Hashable:
-    if (captured := tensors.captured) is None:
-        return _signature(tensors)  # type: ignore[arg-type]
-    return _signature((*tensors[:-1], *captured.by_score, *captured.by_mask, *(captured.lists or ())))
+    precision = torch.backends.cuda.matmul.fp32_precision if tensors.q.dtype is torch.float32 else None
+    every: Any = tensors
+    if (captured := tensors.captured) is not None:
+        every = (*tensors[:-1], *captured.by_score, *captured.by_mask, *(captured.lists or ()))
+    return _signature(every), precision
 
 
 def _signature(tensors: Iterable[Tensor | None]) -> Hashable:

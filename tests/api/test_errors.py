@@ -45,7 +45,6 @@ TOO_LONG = ones(2, 4, 1, 16).expand(2, 4, 2**29 + 1, 16)
     ({"scale": torch.ones((), requires_grad=True)}, ValueError, "scale requires a gradient"),
     ({"scale": 1e39}, ValueError, r"scale is 1e\+39"),
     ({"scale": -3e38}, ValueError, r"scale is -3e\+38"),
-    ({"scale": 1e-46}, ValueError, "scale is 1e-46"),
     ({"softcap": 3e38}, ValueError, r"softcap is 3e\+38"),
     ({"softcap": 1e-46}, ValueError, "softcap is 1e-46"),
     ({"softcap": 1e30, "scale": 1e-20}, ValueError, r"softcap is 1e\+30"),

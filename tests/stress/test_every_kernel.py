@@ -70,7 +70,7 @@ def _fp8():
 TABLE, DELTA, CAST = "shared.schedule.table", "shared.rowwise.delta", "shared.rowwise.cast"
 SHORT, QUANTIZE, BIAS = "sm90.forward.short.short", "portable.quantize.quantize", "portable.backward.extras.bias"
 FORWARD, KEYS, QUERIES = "{forward}.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
-LISTS, BITS = "shared.listing.list", "shared.listing.bits"
+LISTS = "shared.listing.list"
 SPREAD, SURVEY, CAPTURED = "shared.kinds.spread", "shared.kinds.survey", "portable.backward.extras.captured"
 DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
 MODULES = {
@@ -90,7 +90,7 @@ STEPS = {
     "dense 256": (functools.partial(_dense, dim=256), [], [FORWARD, KEYS, QUERIES]),
     "mask and bias": (_with_pair_options, [], [FORWARD, BIAS]),
     "staged bias": (functools.partial(_with_pair_options, dim=128, keys=200), [], [FORWARD, KEYS, BIAS]),
-    "flex": (_flex, [], [SPREAD, LISTS, BITS, FORWARD, KEYS, CAPTURED]),
+    "flex": (_flex, [], [SPREAD, LISTS, FORWARD, KEYS, CAPTURED]),
     "packed": (_packed, [], [TABLE, FORWARD, KEYS]),
     "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
     "cached": (_cached, [], DECODE),

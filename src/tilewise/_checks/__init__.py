@@ -245,14 +245,16 @@ def _check_numbers(options: Options) -> None:
 
 
 def _check_factors(scale: float, softcap: float | None, dtype: torch.dtype) -> None:
-    """The kernels multiply by these, in base 2, so each must be a normal number of the dtype that they compute in."""
+    """The kernels multiply by these, in base 2, so none may leave the range of the dtype that they compute in."""
     smallest, largest = torch.finfo(dtype).tiny, torch.finfo(dtype).max / LOG2_E
     span = f"between {smallest:.2g} and {largest:.3g}"
-    if scale != 0 and not smallest <= abs(scale) <= largest:
-        raise ValueError(f"scale is {scale}; for {dtype} arithmetic it must be 0, or {span} in size")
+    if abs(scale) > largest:
+        raise ValueError(f"scale is {scale}; for {dtype} arithmetic it must be at most {largest:.3g} in size")
     if softcap is None:
         return
-    if not smallest <= softcap <= largest or (scale != 0 and not smallest <= abs(scale) / softcap <= largest):
+    # A quotient that underflows loses the scores, which is no loss if the scale alone makes them vanish.
+    lost = abs(scale) / softcap < smallest and abs(scale) > smallest * 2**32
+    if not smallest <= softcap <= largest or abs(scale) / softcap > largest or lost:
         raise ValueError(
             f"softcap is {softcap}; for {dtype} arithmetic both it and scale / softcap must lie {span}, "
             "so use a milder one, or None for no cap"

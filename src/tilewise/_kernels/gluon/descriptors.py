@@ -59,13 +59,11 @@ class Geometry:
             self.shape = [claimed + 1, farthest + 1, claimed, tensor.shape[3]]
             self.strides = [(1 << 64) // claimed - steps[2], step, steps[2], 1]
         self.kernel_type = _kernel_type(tensor.dtype, rows, columns)
+        self.of = functools.partial(Descriptor, self)
 
     @property
     def fits(self) -> bool:
         return max(self.shape) < 1 << 31 and 0 <= min(self.strides) <= max(self.strides) < 1 << 38
-
-    def of(self, tensor: Tensor | None) -> "Descriptor":
-        return Descriptor(self, tensor)
 
 
 class Descriptor:

@@ -16,7 +16,7 @@ from tilewise._kernels.shared.extents import Span
 from tilewise._kernels.shared.integers import clamp
 from tilewise._kernels.shared.masks import WORDS_PER_ROW, passes_masks, words_of
 from tilewise._kernels.shared.rule import Rule, from_base_e, in_base_2, plus_bias, scaled_by
-from tilewise._kernels.shared.statistics import INFINITY
+from tilewise._kernels.shared.statistics import INFINITY, LOG2_E
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import across, address
 from tilewise._kernels.shared.walks import Block
@@ -79,7 +79,7 @@ def fetch(rule: Rule, rows: Rows, block: Block, bias: gl.tuple, like: gl.tensor,
 def score_block(
     products: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
 ) -> Scores:
-    """Applies every option that changes a score. The caller fuses the factor with what follows, or calls `finished`.
+    """Applies every option that changes a score. Unless scores are moderate, the caller goes on to `finished`.
 
     Only a `masked` block may pass the sequence's end. That may be known when compiling.
     """
@@ -90,7 +90,7 @@ def score_block(
         slope = gl.fma(-tile, tile, 1.0)
     if given(config.score_function):
         tile, slope = _by_function(tile * factor, rule, rows, first_column, masked, config)
-        factor = 1.0
+        factor = LOG2_E
     if rule.slopes is not None:
         fixed, shift = split_columns(products, first_column)
         diagonal = -rows.span.diagonal if config.by_keys else rows.span.diagonal
@@ -98,13 +98,13 @@ def score_block(
         penalty = gl.abs(distance - fixed.to(gl.float32)) * in_base_2(rule.slopes, rows.sequence, rows.head)
         tile, factor = tile * factor - penalty, 1.0
     if len(fetched.bias) > 0:
-        tile, factor = plus_bias(tile, factor, fetched.bias[0].load(products.type.layout)), 1.0
+        tile, factor = plus_bias(tile, factor, fetched.bias[0].load(products.type.layout)), LOG2_E
     elif given(rule.bias):
         if masked:
             tile = plus_bias(tile, factor, _load_bias(products, rule, rows, first_column, config, MASKED=True))
         else:
             tile = plus_bias(tile, factor, _load_bias(products, rule, rows, first_column, config, MASKED=False))
-        factor = 1.0
+        factor = LOG2_E
     return Scores(tile, factor, slope)
 
 
@@ -113,19 +113,26 @@ def finished(
     scores: Scores, fetched: Fetched, rule: Rule, rows: Rows, masked: gl.base_value, config: gl.constexpr
 ) -> gl.tensor:
     """The scores in base 2, and -inf where hidden."""
-    tile = scores.tile * scores.factor
+    if given(rule.bias) or given(config.score_function):
+        tile = from_base_e(scores.tile)
+    else:
+        tile = scores.tile * scores.factor
     if masked:
-        tile = _hide_unseen(tile, fetched, rule, rows, config)
+        tile = hide_unseen(tile, fetched, rule, rows, config)
     return tile
 
 
 @gluon.jit
 def times_slope(weights: gl.tensor, slope: gl.tensor, config: gl.constexpr) -> gl.tensor:
     """What turns a weight's gradient, less delta, into the scaled product's gradient."""
-    sloped = weights * slope
-    if given(config.score_function) and len(slope.shape) > 0:
-        # Where a pair is hidden, a user's function need not have a derivative.
-        sloped = gl.where(weights == 0.0, 0.0, sloped)
+    # Where a pair is hidden, a user's function need not have a derivative.
+    if not given(config.score_function) or len(slope.shape) == 0:
+        sloped = weights * slope
+    elif slope.shape[0] == 1 or slope.shape[1] == 1:
+        # This slope does not depend on the score. Where it is not finite and a pair is seen, the weight is NaN.
+        sloped = weights * gl.where(gl.abs(slope) < INFINITY, slope, 0.0)
+    else:
+        sloped = gl.where(weights == 0.0, 0.0, weights * slope)
     return sloped
 
 
@@ -140,7 +147,7 @@ def _by_function(
     else:
         queries, keys = _positions(scaled, rows, first_column, config, MASKED=False)
         changed, slope = config.score_function(scaled, rows.sequence, rows.head, queries, keys, rule.reads)
-    return from_base_e(changed), slope
+    return changed, slope
 
 
 @gluon.jit
@@ -166,7 +173,7 @@ def _positions(
 
 
 @gluon.jit
-def _hide_unseen(scores: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> gl.tensor:
+def hide_unseen(scores: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> gl.tensor:
     first_column = fetched.block.number * config.block_columns
     if rule.masks.bits is not None:
         scores = _hide_by_bits(scores, fetched.bits[0])

@@ -77,9 +77,27 @@ def optimistic_step(products: gl.tensor, factor: gl.tensor, row_max: gl.tensor, 
 
     After `raise_maximum`, and with a factor of 1, this is a careful step too.
     """
-    weights = gl.exp2(gl.fma(products, factor, -row_max[:, None]))
+    return optimistic_step_from(lowered(products, factor, row_max), row_max, lane_sums)
+
+
+@gluon.jit
+def lowered(products: gl.tensor, factor: gl.tensor, row_max: gl.tensor) -> gl.tensor:
+    return gl.fma(products, factor, -row_max[:, None])
+
+
+@gluon.jit
+def optimistic_step_from(exponents: gl.tensor, row_max: gl.tensor, lane_sums: gl.tensor) -> tuple:
+    """For a caller that masks the `lowered` scores first."""
+    weights = gl.exp2(exponents)
     added = lane_sums_of(weights)
     return Softmax(weights, row_max, lane_sums + added), added
+
+
+@gluon.jit
+def lacks_maximum(row_max: gl.tensor, LINEAR: gl.constexpr) -> gl.tensor:
+    """Whether any row has yet to meet a key. Unless scores are linear, a very low one stands for a hidden key."""
+    lacking = row_max <= (LOWEST if LINEAR else -FUSED_LIMIT)
+    return ptx.uniform(gl.max(lacking.to(gl.int32), 0)) != 0
 
 
 @gluon.jit

@@ -77,7 +77,7 @@ def score_block(
     if rule.slopes is not None:
         scores -= tl.abs(queries.rows + span.diagonal - keys).to(tl.float32) * in_base_2(rule.slopes, sequence, head)
     if given(rule.bias):
-        scores = plus_bias(scores, 1.0, _load_pairs(rule.bias, queries, keys, config.bias_by_row, MASKED))
+        scores = from_base_e(plus_bias(scores, 1.0, _load_pairs(rule.bias, queries, keys, config.bias_by_row, MASKED)))
     if given(rule.masks.dense):
         scores = tl.where(_load_pairs(rule.masks.dense, queries, keys, config.mask_by_row, MASKED), scores, -INFINITY)
     if MASKED and rule.masks.bits is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,13 @@ class Listed(NamedTuple):
     room: Any
 
 
+@dataclass(frozen=True)
+class _Piece(MaskTraits):
+    """`in_words` says that the mask is dense, and that its rows and blocks start on 16 bytes."""
+
+    in_words: bool = False
+
+
 def grid_of(sizes: Sequence[int], block_size: tuple[int, int]) -> Grid:
     return Grid(sizes[0], sizes[1], triton.cdiv(sizes[2], block_size[0]), triton.cdiv(sizes[3], block_size[1]))
 
@@ -51,7 +59,7 @@ def plan_kinds_argument(grid: Grid, block_size: tuple[int, int]) -> Callable[[Te
 
 def plan_spread(lists: BlockLists, grid: Grid, device: torch.device) -> Callable[[BlockLists], Tensor]:
     """The map that a BlockMask's lists stand for."""
-    launch, strides = Launch(spread_kernel, device), [x is not None and plain_strides_of(x) for x in lists]
+    launch, strides = Launch(spread_kernel, device), [() if x is None else plain_strides_of(x) for x in lists]
 
     def listed(lists: BlockLists, first: int) -> Listed | None:
         counts, blocks = lists[first : first + 2]
@@ -97,16 +105,15 @@ def _mark(row: tl.tensor, listed: Listed, place: tl.tuple, grid: Grid, KIND: tl.
 
 
 def plan_looking(
-    sizes: Sequence[int], block_size: tuple[int, int], traits: MaskTraits, device: torch.device
+    sizes: Sequence[int], block_size: tuple[int, int], traits: MaskTraits, device: torch.device, in_words: bool = False
 ) -> Callable[[Masks], Tensor]:
     """The map of a dense mask, or of a mask function, over (batch, heads, queries, keys)."""
-    grid, launch = grid_of(sizes, block_size), Launch(survey_kernel, device, num_warps=8)
+    grid, launch = grid_of(sizes, block_size), Launch(survey_kernel, device)
     if math.prod(grid) >= 1 << 31:
         raise ValueError(f"the mask has {math.prod(grid)} blocks, and the limit is 2^31; use a larger BLOCK_SIZE")
-    rows = min(padded(block_size[0]), _LARGEST_PIECE) if traits.mask_by_row else 1
-    piece = MaskTraits(
-        **vars(traits) | {"tile_rows": rows, "block_columns": min(padded(block_size[1]), _LARGEST_PIECE)}
-    )
+    rows, columns = (min(padded(size), _LARGEST_PIECE) for size in block_size)
+    sides = {"tile_rows": rows if traits.mask_by_row else 1, "block_columns": columns}
+    piece = _Piece(**vars(traits) | sides, in_words=in_words)
 
     def run(masks: Masks) -> Tensor:
         kinds = torch.empty(tuple(grid), dtype=torch.uint8, device=device)
@@ -138,23 +145,27 @@ def survey_kernel(
     sequence, head = flat_head // grid.heads, flat_head % grid.heads
     query_end = tl.minimum((query_block + 1) * block_size[0], lengths[0])
     key_end = tl.minimum((key_block + 1) * block_size[1], lengths[1])
-    # Bit 0 says that a pair is hidden, and bit 1 that one is seen.
-    met = tl.zeros([piece.tile_rows, piece.block_columns], tl.int8)
+    lowest, highest = FULL + program * 0, HIDDEN + program * 0
     for first_query in range(query_block * block_size[0], query_end, piece.tile_rows):
         queries = tl.minimum(first_query + tl.arange(0, piece.tile_rows), query_end - 1)[:, None]
         for first_key in range(key_block * block_size[1], key_end, piece.block_columns):
-            lane = tl.arange(0, piece.block_columns)[None, :]
-            # Whole, aligned pieces of a dense mask are read 16 bytes at a time.
-            if given(masks.dense) and (first_key % 16 == 0) & (first_key + piece.block_columns <= key_end):
-                met |= _met(masks, sequence, head, queries, first_key // 16 * 16 + lane, piece)
+            if piece.in_words and first_key + piece.block_columns <= key_end:
+                kinds_met = _kinds_of_words(masks.dense, sequence, head, queries, first_key, piece.block_columns)
+                low, high = tl.min(kinds_met), tl.max(kinds_met)
             else:
-                met |= _met(masks, sequence, head, queries, tl.minimum(first_key + lane, key_end - 1), piece)
-    any_hidden, any_seen = tl.max(met & 1) != 0, tl.max(met & 2) != 0
-    tl.store(kinds + program, tl.where(any_seen, tl.where(any_hidden, PARTIAL, FULL), HIDDEN))
+                keys = tl.minimum(first_key + tl.arange(0, piece.block_columns), key_end - 1)[None, :]
+                seen = passes_masks(masks, sequence, head, queries, keys, 0, piece)
+                pairs = tl.where(seen, FULL, HIDDEN) + tl.zeros([1, 1], tl.int32)
+                low, high = tl.min(pairs), tl.max(pairs)
+            lowest, highest = tl.minimum(lowest, low), tl.maximum(highest, high)
+    tl.store(kinds + program, tl.where(lowest == highest, lowest, PARTIAL))
 
 
 @triton.jit
-def _met(
-    masks: Masks, sequence: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor, piece: tl.constexpr
+def _kinds_of_words(
+    mask: View, sequence: tl.tensor, head: tl.tensor, queries: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tensor:
-    return passes_masks(masks, sequence, head, queries, keys, 0, piece).to(tl.int8) + 1
+    """The kind of each four keys of a dense mask. Byte by byte, it would take three times as long as reading it."""
+    starts = (address(mask, sequence, head, queries) + first_key // 16 * 16).to(tl.pointer_type(tl.int32))
+    words = tl.load(tl.multiple_of(starts, [16, 16]) + tl.arange(0, KEYS // 4)[None, :])
+    return tl.where(words == 0, HIDDEN, tl.where(words == 0x01010101, FULL, PARTIAL))

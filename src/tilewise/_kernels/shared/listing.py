@@ -12,10 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewise._kernels.shared.band import Band, band_of_keys, band_of_queries, in_band
+from tilewise._kernels.shared.band import Band, band_of_keys, band_of_queries, first_seen, last_seen
 from tilewise._kernels.shared.extents import Shape, dense_span, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
-from tilewise._kernels.shared.integers import quotient
+from tilewise._kernels.shared.integers import clamp, quotient
 from tilewise._kernels.shared.kinds import Grid, grid_of, plan_kinds_argument, plan_looking, plan_spread
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.masks import (
@@ -31,14 +31,15 @@ from tilewise._kernels.shared.masks import (
     passes_masks,
     words_of,
 )
-from tilewise._kernels.shared.views import View, address, strides_of, varies_by_row
+from tilewise._kernels.shared.views import Stride, View, address, strides_of, varies_by_row
 from tilewise._kernels.shared.walks import (
     LIST_EXTRA,
     LIST_HEADER,
+    Block,
     Lists,
+    Walk,
     band_walk,
     block_in_run,
-    list_counts,
     list_entries,
     list_walk,
     run_length,
@@ -50,7 +51,8 @@ from tilewise._problem import UNLIMITED, Problem, Tensors
 _AT_ONCE = tl.constexpr(128)
 # Bits have room for every block to be partial. Past this and q's own size, the kernel evaluates the mask itself.
 _BYTES_FOR_BITS = 32 << 20
-_BIT_PROGRAMS_PER_PROCESSOR = 8
+_PROGRAMS_PER_PROCESSOR = 8
+_ROWS_AT_ONCE = tl.constexpr(64)
 
 
 class PlannedMasks(NamedTuple):
@@ -92,22 +94,21 @@ def plan_masks(
         sequences, heads = source.grid[:2]
     grid = ListGrid(triton.cdiv(heads, heads_together), heads_together if heads > 1 else 1, tiles)
     count, strides = sequences * grid.heads * tiles, (grid.heads * tiles * (sequences > 1), tiles * (grid.heads > 1))
-    enough = required_gpu(problem.device).processors * _BIT_PROGRAMS_PER_PROCESSOR
-    programs_per_list = min(triton.cdiv(enough, count), capacity)
-    device, shape = problem.device, shape_of(problem)
-    write_lists, write_bits = Launch(list_kernel, device), Launch(bits_kernel, device, num_warps=8)
+    enough = required_gpu(problem.device).processors * _PROGRAMS_PER_PROCESSOR
+    pieces = patch.tile_rows // min(patch.tile_rows, _ROWS_AT_ONCE.value)
+    programs_per_list = min(triton.cdiv(enough, count), capacity * pieces) if with_bits else 1
+    list_words = triton.cdiv(count * (capacity + LIST_EXTRA.value), 64) * 64
+    words = list_words + with_bits * sequences * heads * words_per_head
+    first_bit_word = Stride(list_words) if with_bits else None
+    device, shape, launch = problem.device, shape_of(problem), Launch(list_kernel, problem.device)
+    traits = source.traits if with_bits else MaskTraits(**asdict(patch))
 
     def make(tensors: Tensors) -> Masks:
-        masks = source.masks(tensors)
-        entries = torch.empty(count * (capacity + LIST_EXTRA.value), dtype=torch.int32, device=device)
-        lists = Lists(entries, capacity, *strides)
-        write_lists(count, lists, source.kinds(masks), grid, shape, patch)
-        if not with_bits:
-            return Masks(masks.dense, masks.kinds, masks.reads, lists, None)
-        bits = torch.empty(sequences * heads * words_per_head, dtype=torch.int32, device=device)
-        masks = Masks(masks.dense, masks.kinds, masks.reads, lists, bits)
-        write_bits(count * programs_per_list, masks, grid, shape, programs_per_list, source.traits)
-        return Masks(None, None, None, lists, bits)
+        own = source.masks(tensors)
+        lists = Lists(torch.empty(words, dtype=torch.int32, device=device), capacity, *strides)
+        masks = Masks(own.dense, own.kinds, own.reads, lists, first_bit_word)
+        launch(count * programs_per_list, masks, source.kinds(own), grid, shape, programs_per_list, traits)
+        return Masks(None, None, None, lists, first_bit_word) if with_bits else masks
 
     return PlannedMasks(make, MaskTraits(**asdict(patch)) if with_bits else source.traits, True, heads > 1)
 
@@ -133,7 +134,10 @@ def _dense_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
     sizes = [size if stride else 1 for size, stride in zip(mask.shape[:3], strides, strict=False)] + [problem.k_length]
     queries, keys = (patch.block_columns, patch.tile_rows) if patch.by_keys else (patch.tile_rows, patch.block_columns)
     block_size = (queries if traits.mask_by_row else UNLIMITED, keys)
-    grid, look = grid_of(sizes, block_size), plan_looking(sizes, block_size, traits, problem.device)
+    grid, look = (
+        grid_of(sizes, block_size),
+        plan_looking(sizes, block_size, traits, problem.device, in_words=strides[3] is None),
+    )
     argument = plan_kinds_argument(grid, block_size)
 
     def masks(tensors: Tensors) -> Masks:
@@ -185,15 +189,36 @@ def _tile_of_list(number: tl.tensor, grid: ListGrid, shape: Shape, patch: tl.con
 
 
 @triton.jit
-def list_kernel(lists: Lists, kinds: Kinds, grid: ListGrid, shape: Shape, patch: tl.constexpr) -> None:
-    """One program for each list. It has the blocks that both the band and the mask show, the whole ones first."""
-    tile = _tile_of_list(tl.program_id(0), grid, shape, patch)
+def list_kernel(
+    masks: Masks, kinds: Kinds, grid: ListGrid, shape: Shape, programs_per_list: tl.tensor, traits: tl.constexpr
+) -> None:
+    """The programs that share a list's bits each write the same list first, which spares a launch."""
+    number = tl.program_id(0) // programs_per_list
+    tile = _tile_of_list(number, grid, shape, traits)
+    walk = _write_list(masks.lists, number, tile, kinds, grid, traits)
+    if masks.bits is not None:
+        tl.debug_barrier()
+        ROWS: tl.constexpr = min(traits.tile_rows, _ROWS_AT_ONCE)
+        PIECES: tl.constexpr = traits.tile_rows // ROWS
+        for piece in range(
+            tl.program_id(0) % programs_per_list, run_length(walk, MASKED=True) * PIECES, programs_per_list
+        ):
+            block = block_in_run(walk, piece // PIECES, MASKED=True)
+            _write_bits(masks, tile, block, piece % PIECES * ROWS + tl.arange(0, ROWS)[:, None], traits)
+
+
+@triton.jit
+def _write_list(
+    lists: Lists, number: tl.tensor, tile: _Tile, kinds: Kinds, grid: ListGrid, patch: tl.constexpr
+) -> Walk:
+    """It has the blocks that both the band and the mask show, the whole ones first."""
     last_row = tl.minimum(tile.first_row + patch.tile_rows, tile.row_count) - 1
     walk = band_walk(tile.band, tile.first_row, last_row, patch.block_columns)
     # Keys past the end must be masked in every block.
     ragged = (tile.first_row + patch.tile_rows > tile.row_count) & patch.by_keys
     whole_stop = tl.where(ragged, walk.whole_start, walk.whole_stop)
-    entries, used = list_entries(lists, tl.program_id(0)), 0
+    entries, used = list_entries(lists, number), 0
+    counts: tl.tuple = ()
     for MASKED in tl.static_range(2):
         for first in range(walk.start, walk.stop, _AT_ONCE):
             blocks = first + tl.arange(0, _AT_ONCE)
@@ -203,6 +228,8 @@ def list_kernel(lists: Lists, kinds: Kinds, grid: ListGrid, shape: Shape, patch:
             tl.store(entries + used + tl.cumsum(chosen) - 1, blocks, chosen != 0)
             used += tl.sum(chosen)
         tl.store(entries - LIST_HEADER + MASKED, used)
+        counts += (used,)
+    return list_walk(lists, number, counts)
 
 
 @triton.jit
@@ -225,24 +252,27 @@ def _kinds_under(
 
 
 @triton.jit
-def bits_kernel(masks: Masks, grid: ListGrid, shape: Shape, programs_per_list: tl.tensor, traits: tl.constexpr) -> None:
-    """Which pairs of each masked block are seen. Bit i of a word is the i-th column that its lane holds."""
-    number = tl.program_id(0) // programs_per_list
-    tile, lane = _tile_of_list(number, grid, shape, traits), tl.arange(0, 2 * WORDS_PER_ROW)[None, :]
-    rows = tile.first_row + tl.arange(0, traits.tile_rows)[:, None]
-    real_rows = tl.minimum(rows, tile.row_count - 1)
-    walk = list_walk(masks.lists, number, list_counts(masks.lists, number))
-    for step in range(tl.program_id(0) % programs_per_list, run_length(walk, MASKED=True), programs_per_list):
-        block = block_in_run(walk, step, MASKED=True)
-        first_column = block.number * traits.block_columns
-        by_column = tl.zeros([traits.tile_rows, 2 * WORDS_PER_ROW], tl.int32)
-        for run in tl.static_range(traits.block_columns // 8):
-            columns = first_column + 8 * run + lane
-            real_columns = tl.minimum(columns, tile.band.columns - 1)
-            queries, keys = (real_columns, real_rows) if traits.by_keys else (real_rows, real_columns)
-            seen = passes_masks(masks, tile.sequence, tile.head, queries, keys, first_column, traits)
-            by_column |= (seen & in_band(tile.band, rows, columns)).to(tl.int32) << (2 * run)
-        by_column = tl.where(rows < tile.row_count, by_column << (lane & 1), 0)
-        words = tl.sum(by_column.reshape([traits.tile_rows, WORDS_PER_ROW, 2]), 2)
-        offsets = tl.arange(0, traits.tile_rows)[:, None] * WORDS_PER_ROW + tl.arange(0, WORDS_PER_ROW)[None, :]
-        tl.store(words_of(masks, block, traits) + offsets, words)
+def _write_bits(masks: Masks, tile: _Tile, block: Block, rows: tl.tensor, traits: tl.constexpr) -> None:
+    """Which pairs are seen, in these rows of the tile. Bit i of a word is the i-th column that its lane holds."""
+    lane, first_column = tl.arange(0, 2 * WORDS_PER_ROW)[None, :], block.number * traits.block_columns
+    real_rows = tl.minimum(tile.first_row + rows, tile.row_count - 1)
+    by_column = tl.zeros([rows.shape[0], 2 * WORDS_PER_ROW], tl.int32)
+    for run in tl.static_range(traits.block_columns // 8):
+        columns = tl.minimum(first_column + 8 * run + lane, tile.band.columns - 1)
+        queries, keys = (columns, real_rows) if traits.by_keys else (real_rows, columns)
+        seen = passes_masks(masks, tile.sequence, tile.head, queries, keys, first_column, traits)
+        by_column = tl.where(seen, by_column | 1 << 2 * run, by_column)
+    end = tl.minimum(last_seen(tile.band, real_rows) + 1, tile.band.columns)
+    before_band = _runs_below(tl.maximum(first_seen(tile.band, real_rows), 0) - first_column - lane)
+    by_column &= _runs_below(tl.maximum(end, 0) - first_column - lane) & ~before_band
+    if traits.by_keys:
+        by_column = tl.where(tile.first_row + rows < tile.row_count, by_column, 0)
+    words = tl.sum((by_column << (lane & 1)).reshape([rows.shape[0], WORDS_PER_ROW, 2]), 2)
+    tl.store(words_of(masks, block, traits) + rows * WORDS_PER_ROW + tl.arange(0, WORDS_PER_ROW)[None, :], words)
+
+
+@triton.jit
+def _runs_below(column: tl.tensor) -> tl.tensor:
+    """The two bits of each run of 8 that starts before this column."""
+    runs = clamp((column + 7) >> 3, 0, 16)
+    return (1 << runs << runs) - 1

@@ -27,7 +27,10 @@ class Kinds(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """Each may be None. `reads` is for the mask function. With `bits`, a kernel needs nothing else but the `lists`."""
+    """Each may be None. `reads` is for the mask function.
+
+    `bits` says where the bits start in the lists' tensor. With them, a kernel needs nothing else but the lists.
+    """
 
     dense: Any
     kinds: Any
@@ -68,7 +71,7 @@ def is_masked(tensors: Tensors) -> bool:
 @triton.jit
 def words_of(masks: Masks, block: Block, traits: tl.constexpr) -> tl.tensor:
     """Where the bits of a masked block start."""
-    return masks.bits + block.patch * (traits.tile_rows * WORDS_PER_ROW)
+    return masks.lists.base + masks.bits + block.patch * (traits.tile_rows * WORDS_PER_ROW)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from tilewise import _problem
 from tilewise._kernels.shared.dropout_mask import drop_threshold, keep_scale
 from tilewise._kernels.shared.masks import NO_MASKS, Masks, MaskTraits
-from tilewise._kernels.shared.statistics import LOG2_E
+from tilewise._kernels.shared.statistics import LN_2, LOG2_E
 from tilewise._kernels.shared.views import View, address, optional_view, plain_strides_of, strides_of, varies_by_row
 from tilewise._mods.emit import KernelFunctions, kernel_functions
 from tilewise._problem import Problem, Tensors, scale_grid
@@ -51,7 +51,7 @@ class ScoreTraits:
     """What a kernel knows of its Rule when it is compiled, besides which members are None.
 
     Scores are `linear` if they are the products times one number. `steady` ones do not, as a matter of course, climb
-    by more than 88 from one block to the next, or fall to -inf, and nobody asks for their exact maximum.
+    by more than 88 from one block to the next, or fall to -inf.
     """
 
     linear: bool
@@ -66,7 +66,7 @@ def traits_of(problem: Problem, tensors: Tensors, masks: MaskTraits) -> dict[str
     plain = tensors.alibi_slopes is None and tensors.bias is None and functions is None
     traits = ScoreTraits(
         linear=plain and problem.softcap is None,
-        steady=plain and not problem.functions.max_scores,
+        steady=plain,
         bias_by_row=tensors.bias is not None and varies_by_row(tensors.bias),
         score_function=functions and functions.function,
     )
@@ -118,18 +118,14 @@ def in_base_2(by_head: View, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def plus_bias(products: tl.tensor, factor: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """Scores in base 2 with a bias in base e, rounded alike in every kernel.
-
-    The lowest finite bias, a common stand-in for a mask, must not overflow to -inf, so it is only partly converted.
-    """
-    bias = bias.to(tl.float32)
-    return tl.fma(tl.maximum(bias, _LOWEST_CONVERTED), LOG2_E - 1.0, tl.fma(products, factor, bias))
+def plus_bias(scores: tl.tensor, factor: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """In base e, from scores that times `factor` are in base 2. Every kernel must round a huge bias alike."""
+    return tl.fma(scores, factor * LN_2, bias.to(tl.float32))
 
 
 @triton.jit
 def from_base_e(scores: tl.tensor) -> tl.tensor:
-    """Likewise for scores that a user's function made."""
+    """The lowest finite number, a common stand-in for a mask, must not overflow to -inf, so only part is converted."""
     return tl.fma(tl.maximum(scores, _LOWEST_CONVERTED), LOG2_E - 1.0, scores)
 
 

@@ -108,6 +108,8 @@ class Config(ScoreTraits, MaskTraits):
 
 @dataclass(frozen=True, kw_only=True)
 class QueryConfig(Config):
+    """An `optimistic` kernel takes no maximum once every row has one. It knows when from the band, or it `votes`."""
+
     groups: int
     keys: int
     key_slots: int
@@ -115,6 +117,8 @@ class QueryConfig(Config):
     query_slots: int
     overlap: bool
     baton: bool
+    optimistic: bool = False
+    votes: bool = False
     halves_first_block: bool = False
     out_through_queries: bool = False
     page_size: int = 0
@@ -168,10 +172,13 @@ def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks:
     # Where there is no room for a tile of its own, the output leaves through the queries'.
     crowded = qk_width * tensors.q.element_size() * qk_rows + 2 * (v_width * v_rows + biases) > _TILE_BYTES
     assert not crowded or (qk_width >= v_width and tensors.q.dtype not in FP8_DTYPES)
+    pairwise, may_skip_maximum = _is_pairwise(problem, tensors), not problem.functions.max_scores
     return QueryConfig(
         **common,
         **sizes._asdict(),
-        halves_first_block=sizes.keys > 64 and not _is_pairwise(problem, tensors),
+        optimistic=may_skip_maximum and (pairwise or common["steady"]),
+        votes=may_skip_maximum and pairwise,
+        halves_first_block=sizes.keys > 64 and not pairwise,
         out_through_queries=crowded,
         page_size=problem.page_size or 0,
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise._kernels import Backward
-from tilewise._kernels.gluon.descriptors import Geometry
+from tilewise._kernels.gluon.descriptors import Descriptor, Geometry
 from tilewise._kernels.gluon.tickets import ticket_counter
 from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import shape_of
@@ -123,7 +123,7 @@ def _plan_key_sweep(
     sweep = _plan_sweep(key_sweep_kernel, problem, tensors, masks, gradients.shares, token_bytes)
 
     def run(tensors: Tensors, saved: Saved, deltas: Tensor, dq_sum: Tensor | None) -> tuple[Tensor, Tensor]:
-        descriptors = map(Geometry.of, geometries, _inputs(tensors, saved))
+        descriptors = map(Descriptor, geometries, _inputs(tensors, saved))
         optional = dq and dq.of(dq_sum), bias and bias.of(tensors.bias)
         dk, dv = gradients.allocate()
         sweep(tensors, config, *descriptors, *optional, slides, stats_argument(saved.stats), deltas, dk, dv)
@@ -145,7 +145,7 @@ def _plan_query_sweep(
     sweep = _plan_sweep(query_sweep_kernel, problem, tensors, masks, problem.heads, token_bytes)
 
     def run(tensors: Tensors, saved: Saved, deltas: Tensor, dq: Tensor) -> Tensor:
-        descriptors = *map(Geometry.of, geometries, _inputs(tensors, saved)), bias and bias.of(tensors.bias)
+        descriptors = *map(Descriptor, geometries, _inputs(tensors, saved)), bias and bias.of(tensors.bias)
         sweep(tensors, config, *descriptors, slides, stats_argument(saved.stats), deltas, View(dq, *dq_strides))
         return dq
 

@@ -14,13 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from tilewise._kernels.gluon import ptx, softmax
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
 from tilewise._kernels.gluon.rings import Ring, acquire, await_full, held, moved, release
-from tilewise._kernels.gluon.scoring import Fetched, Rows, Scores, fetch, finished, score_block, where_kept
+from tilewise._kernels.gluon.scoring import Fetched, Rows, Scores, fetch, finished, hide_unseen, score_block, where_kept
 from tilewise._kernels.gluon.softmax import Softmax
 from tilewise._kernels.gluon.staged_bias import StagedBias, staged_rows
 from tilewise._kernels.shared.band import last_seen
 from tilewise._kernels.shared.integers import block_of, clamp
 from tilewise._kernels.shared.rule import Rule
-from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, step_down
+from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, narrowed, step_down
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.products import (
     ROWS,
@@ -42,6 +42,7 @@ class Attended(NamedTuple):
     out: Any
     row_max: Any
     row_sum: Any
+    was_optimistic: Any
 
 
 class Queries(NamedTuple):
@@ -63,26 +64,9 @@ class Progress(NamedTuple):
 
 
 @gluon.jit
-def unmasked_run(share: Share, allowed: gl.tensor, config: gl.constexpr) -> tuple:
-    """The start and stop of the places whose steps take no mask, and are optimistic if the scores are steady.
-
-    An optimistic step needs each row to have met a key, and so to have a maximum.
-    """
-    walk, rows = share.walk, share.rows
-    start, stop = walk.whole_start, gl.minimum(walk.whole_stop, walk.stop - 1)
-    if config.steady and len(walk.entries) > 0:
-        stop = gl.minimum(stop, walk.whole_stop - 1)
-    elif config.steady:
-        first_met = clamp(last_seen(rows.band, rows.first) + 1, 1, rows.band.columns) - 1
-        stop = gl.minimum(stop, block_of(first_met, config.keys))
-    usable = (stop > start) & allowed
-    return gl.where(usable, start, walk.start), gl.where(usable, stop, walk.start)
-
-
-@gluon.jit
 def attend(
     share: Share,
-    unmasked: gl.tuple,
+    fresh: gl.tensor,
     queries: Ring,
     rings: KeyRings,
     bias: StagedBias,
@@ -90,26 +74,41 @@ def attend(
     GROUP: gl.constexpr,
     config: gl.constexpr,
 ) -> Attended:
+    """A tile that is not `fresh` is on its second pass, and takes only careful steps."""
     out = new_output(config.v_first, config.v_rest)
     row_max, _ = softmax.before_any_block(out[0])
-    row_sum = gl.zeros_like(row_max)
+    attended = Attended(out, row_max, gl.zeros_like(row_max), fresh & False)
     if block_count(share.walk) > 0:
         own = Queries(queries, acquire(queries), share.rows, bias)
         if config.overlap:
-            out, row_max, row_sum = _attend_overlapped(own, share.walk, unmasked, rings, out, rule, GROUP, config)
+            attended = _attend_overlapped(own, share.walk, fresh, rings, out, rule, GROUP, config)
         else:
-            out, row_max, row_sum = _attend_plainly(own, share.walk, unmasked, rings, out, rule, config)
+            attended = _attend_plainly(own, share.walk, fresh, rings, out, rule, config)
     elif share.loaded > 0:
         await_full(queries)
         _release_queries(queries, config)
-    return Attended(out, row_max, row_sum)
+    return attended
+
+
+@gluon.jit
+def _unmasked_run(walk: Walk, rows: Rows, fresh: gl.tensor, config: gl.constexpr) -> tuple:
+    """The start and stop of the places whose steps take no mask.
+
+    If these are optimistic, each row must have met a key before them, and so have a maximum.
+    """
+    start, stop = walk.whole_start, gl.minimum(walk.whole_stop, walk.stop - 1)
+    if config.optimistic:
+        first_met = clamp(last_seen(rows.band, rows.first) + 1, 1, rows.band.columns) - 1
+        stop = gl.minimum(stop, block_of(first_met, config.keys))
+    usable = (stop > start) & fresh
+    return gl.where(usable, start, walk.start), gl.where(usable, stop, walk.start)
 
 
 @gluon.jit
 def _attend_plainly(
-    queries: Queries, walk: Walk, unmasked: gl.tuple, rings: KeyRings, out: gl.tuple, rule: Rule, config: gl.constexpr
-) -> tuple:
-    cursor = cursor_at(walk, walk.stop - 1)
+    queries: Queries, walk: Walk, fresh: gl.tensor, rings: KeyRings, out: gl.tuple, rule: Rule, config: gl.constexpr
+) -> Attended:
+    cursor, unmasked = cursor_at(walk, walk.stop - 1), _unmasked_run(walk, queries.rows, fresh, config)
     row_max, lane_sums = softmax.before_any_block(_blank_scores(queries, config.keys))
     products = warpgroup_mma_wait(0, deps=[_start_scores(queries.tile, acquire(rings.k), config)])
     for step in range(block_count(walk)):
@@ -118,7 +117,7 @@ def _attend_plainly(
         release(rings.k)
         scores = score_block(products, fetched, rule, queries.rows, block.masked, config)
         tile, factor = scores.tile, scores.factor
-        if not config.steady or (block.place >= unmasked[1]) | (block.place < unmasked[0]):
+        if not config.optimistic or (block.place >= unmasked[1]) | (block.place < unmasked[0]):
             tile, factor = finished(scores, fetched, rule, queries.rows, block.masked, config), 1.0
             row_max, lane_sums, lowered = softmax.raise_maximum(tile, row_max, lane_sums)
             if step > 0:
@@ -141,20 +140,21 @@ def _attend_plainly(
         release(rings.v)
         rings = following
     _release_queries(queries.ring, config)
-    return with_rows_like(out, row_max, gl.sum(lane_sums, 1))
+    out, row_max, row_sum = with_rows_like(out, row_max, gl.sum(lane_sums, 1))
+    return Attended(out, row_max, row_sum, unmasked[1] > unmasked[0])
 
 
 @gluon.jit
 def _attend_overlapped(
     queries: Queries,
     walk: Walk,
-    unmasked: gl.tuple,
+    fresh: gl.tensor,
     rings: KeyRings,
     out: gl.tuple,
     rule: Rule,
     GROUP: gl.constexpr,
     config: gl.constexpr,
-) -> tuple:
+) -> Attended:
     """The same results, with each block's product with V a step behind its scores."""
     cursor, block = step_down(cursor_at(walk, walk.stop - 1))
     key_tile, band = acquire(rings.k), queries.rows.band
@@ -166,13 +166,20 @@ def _attend_overlapped(
         state = _first_step(queries, block, rings.k, key_tile, rule, GROUP, config)
 
     progress = Progress(cursor, both_moved(rings, 1), state, out)
-    for _ in range(block.place - unmasked[1]):
-        progress = _step(progress, queries, rule, GROUP, config, MASKED=True)
+    if config.votes:
+        progress = _step_until_all_have_a_maximum(progress, fresh, queries, rule, GROUP, config)
+        rest = narrowed(walk, walk.start, progress.cursor.place + 1)
+        unmasked, was_optimistic = (rest.whole_start, rest.whole_stop), block_count(rest) > 0
+    else:
+        unmasked = _unmasked_run(walk, queries.rows, fresh, config)
+        was_optimistic = unmasked[1] > unmasked[0]
+    for _ in range(progress.cursor.place + 1 - unmasked[1]):
+        progress = _step(progress, queries, rule, GROUP, config, MASKED=True, CAREFUL=not config.votes)
     for _ in range(unmasked[1] - unmasked[0]):
-        progress = _step(progress, queries, rule, GROUP, config, MASKED=False)
+        progress = _step(progress, queries, rule, GROUP, config, MASKED=False, CAREFUL=not config.optimistic)
     if config.windowed and len(walk.entries) == 0:
         for _ in range(unmasked[0] - walk.start):
-            progress = _step(progress, queries, rule, GROUP, config, MASKED=True)
+            progress = _step(progress, queries, rule, GROUP, config, MASKED=True, CAREFUL=not config.votes)
 
     state, out, values = progress.state, progress.out, moved(rings.v, block_count(walk) - 1)
     pending_out = start_output(as_operand(state.weights, out[0], values.slots.dtype), acquire(values), out)
@@ -180,7 +187,20 @@ def _attend_overlapped(
     row_sum = gl.sum(state.lane_sums, 1)
     out = finish_output(pending_out)
     release(values)
-    return with_rows_like(out, state.row_max, row_sum)
+    out, row_max, row_sum = with_rows_like(out, state.row_max, row_sum)
+    return Attended(out, row_max, row_sum, was_optimistic)
+
+
+@gluon.jit
+def _step_until_all_have_a_maximum(
+    progress: Progress, fresh: gl.tensor, queries: Queries, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr
+) -> Progress:
+    """Under a mask, a bias or a user's function, only the scores tell when that is. As a rule one block is enough."""
+    careful = softmax.lacks_maximum(progress.state.row_max, config.linear) | ~fresh
+    while careful & (progress.cursor.place >= progress.cursor.walk.start):
+        progress = _step(progress, queries, rule, GROUP, config, MASKED=True, CAREFUL=True)
+        careful = softmax.lacks_maximum(progress.state.row_max, config.linear) | ~fresh
+    return progress
 
 
 @gluon.jit
@@ -205,7 +225,13 @@ def _first_step(
 
 @gluon.jit
 def _step(
-    progress: Progress, queries: Queries, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr, MASKED: gl.constexpr
+    progress: Progress,
+    queries: Queries,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
+    MASKED: gl.constexpr,
+    CAREFUL: gl.constexpr,
 ) -> Progress:
     """This block's scores and softmax, and behind the softmax, the output of the block before."""
     before, out, rows = progress.state, progress.out, queries.rows
@@ -223,7 +249,7 @@ def _step(
     products = warpgroup_mma_wait(len(out), deps=[pending_products])
     scores = _scores_and_release(products, keys, fetched, rule, rows, config, MASKED)
 
-    if MASKED or not config.steady:
+    if CAREFUL:
         tile = finished(scores, fetched, rule, rows, MASKED, config)
         state, correction, rose = softmax.careful_step(tile, before.row_max, before.lane_sums)
         state = _dropped(state, rows, block, rule, config)
@@ -232,7 +258,10 @@ def _step(
         state = Softmax(ptx.pin(state.weights), state.row_max, state.lane_sums)
         await_full(values)
     else:
-        state, added = softmax.optimistic_step(scores.tile, scores.factor, before.row_max, before.lane_sums)
+        exponents = softmax.lowered(scores.tile, scores.factor, before.row_max)
+        if MASKED:
+            exponents = hide_unseen(exponents, fetched, rule, rows, config)
+        state, added = softmax.optimistic_step_from(exponents, before.row_max, before.lane_sums)
         state = _dropped(state, rows, block, rule, config)
         correction, rose = gl.zeros_like(state.row_max), softmax.came_out_large(added)
         if rose:

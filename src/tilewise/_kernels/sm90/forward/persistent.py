@@ -20,7 +20,7 @@ from tilewise._kernels.shared.versions import reinterpret
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
-from tilewise._kernels.sm90.forward.key_loops import Attended, attend, unmasked_run
+from tilewise._kernels.sm90.forward.key_loops import Attended, attend
 from tilewise._kernels.sm90.forward.results import Results, store_output
 from tilewise._kernels.sm90.products import ROWS, scaled_output
 from tilewise._kernels.sm90.query_loader import Feed, Feeds, load_query_tiles
@@ -94,10 +94,9 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
     while request != mailbox.DONE:
         share = share_of(work, mailbox.read_letter(letters, work), rule, GROUP, config)
         own_rings = pass_over_first(rings, share, GROUP, config)
-        unmasked = unmasked_run(share, request == mailbox.FRESH, config)
-        attended = attend(share, unmasked, queries, own_rings, feeds.bias, rule, GROUP, config)
+        attended = attend(share, request == mailbox.FRESH, queries, own_rings, feeds.bias, rule, GROUP, config)
 
-        wanted = _judge(attended, share, unmasked, letters, request, feeds.verdicts, GROUP, config)
+        wanted = _judge(attended, share, letters, request, feeds.verdicts, GROUP, config)
         release(letters)
         _finish(attended, share, wanted, request, queries, results, work.shape, rule, GROUP, config)
 
@@ -113,7 +112,6 @@ def _worker(work: Work, feeds: Feeds, results: Results, rule: Rule, GROUP: gl.co
 def _judge(
     attended: Attended,
     share: Share,
-    unmasked: gl.tuple,
     letter: Ring,
     request: gl.tensor,
     verdicts: gl.shared_memory_descriptor,
@@ -128,7 +126,7 @@ def _judge(
     wanted = (positions >= 0) & (positions < share.rows.span.q_length)
     if request != mailbox.FRESH:
         wanted &= verdicts.index((request - mailbox.AGAIN) * config.groups + GROUP).load(wanted.type.layout) != 0
-    was_optimistic = (unmasked[1] > unmasked[0]) & config.steady
+    was_optimistic = attended.was_optimistic & config.optimistic
     wrong = wanted & was_optimistic & softmax.went_wrong(attended.row_max, attended.row_sum)
     verdicts.index(slot_of(letter) * config.groups + GROUP).store(wrong.to(gl.int8))
     return wanted
