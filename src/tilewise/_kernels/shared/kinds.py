@@ -145,7 +145,7 @@ def survey_kernel(
     sequence, head = flat_head // grid.heads, flat_head % grid.heads
     query_end = tl.minimum((query_block + 1) * block_size[0], lengths[0])
     key_end = tl.minimum((key_block + 1) * block_size[1], lengths[1])
-    lowest, highest = FULL + program * 0, HIDDEN + program * 0
+    lowest, highest = program * 0 + FULL, program * 0 + HIDDEN
     for first_query in range(query_block * block_size[0], query_end, piece.tile_rows):
         queries = tl.minimum(first_query + tl.arange(0, piece.tile_rows), query_end - 1)[:, None]
         for first_key in range(key_block * block_size[1], key_end, piece.block_columns):

@@ -204,7 +204,7 @@ def list_kernel(
             tl.program_id(0) % programs_per_list, run_length(walk, MASKED=True) * PIECES, programs_per_list
         ):
             block = block_in_run(walk, piece // PIECES, MASKED=True)
-            _write_bits(masks, tile, block, (piece * ROWS + tl.arange(0, ROWS)[:, None]) % traits.tile_rows, traits)
+            _write_bits(masks, tile, block, (tl.arange(0, ROWS)[:, None] + piece * ROWS) % traits.tile_rows, traits)
 
 
 @triton.jit
