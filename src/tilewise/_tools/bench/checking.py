@@ -10,6 +10,7 @@ from tilewise._api.arguments import dropout_seed
 from tilewise._kernels.shared import dropout_mask
 from tilewise._reference import largest_error
 from tilewise._tools.bench.inputs import Inputs
+from tilewise._tools.bench.score_judge import ScoreJudge
 from tilewise._tools.judge import Judge
 from tilewise._tools.rounding import Arithmetic
 
@@ -82,13 +83,22 @@ class Truth:
             faults += judge.faults(found, arithmetic)
         return Verdict(error, faults[0] if faults else None)
 
-    def _judge_of(self, sample: _Sample) -> Judge:
+    def _judge_of(self, sample: _Sample) -> Judge | ScoreJudge:
         inputs, workload = self._inputs, self._inputs.workload
+        q, k, v = sample.of_queries(inputs.q), sample.of_keys(inputs.k), sample.of_keys(inputs.v)
+        d_out = None if self.d_out is None else sample.of_queries(self.d_out)[:, :, sample.rows]
+        if workload.pattern:
+            heads = list(range(workload.heads)[sample.heads])
+            seen, score_mod = torch.stack(list(map(inputs.seen_by, heads))), inputs.pattern.score_mod
+            if score_mod is None:
+                return Judge(q, k, v, d_out, mask=seen, rows=sample.rows)
+            positions = inputs.positions(sample.batch, heads)
+            return ScoreJudge(q, k, v, d_out, lambda scores: score_mod(scores, *positions), seen, sample.rows)
         return Judge(
-            sample.of_queries(inputs.q),
-            sample.of_keys(inputs.k),
-            sample.of_keys(inputs.v),
-            None if self.d_out is None else sample.of_queries(self.d_out)[:, :, sample.rows],
+            q,
+            k,
+            v,
+            d_out,
             causal=workload.causal,
             window=(workload.window, None),
             mask=None if inputs.mask is None else inputs.mask[sample.batch],

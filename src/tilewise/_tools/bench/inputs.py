@@ -2,12 +2,17 @@
 
 import functools
 import itertools
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from tilewise import quantize_fp8
+from tilewise import create_block_mask, quantize_fp8
+from tilewise._tools.bench.patterns import PATTERNS, Pattern, Setting
 from tilewise._tools.bench.workloads import DROPOUT_P, DTYPES, Workload
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 
 class Inputs:
@@ -40,6 +45,34 @@ class Inputs:
     def fp8(self) -> list[tuple[Tensor, Tensor]]:
         """q, k and v in e4m3, each with a scale for every head, which is what FlashAttention-3 takes too."""
         return [quantize_fp8(x, per="head") for x in (self.q, self.k, self.v)]
+
+    @functools.cached_property
+    def pattern(self) -> Pattern:
+        assert self.workload.pattern is not None
+        return PATTERNS[self.workload.pattern](Setting(self.workload.heads, self.workload.keys, self.device))
+
+    @property
+    def mask_heads(self) -> int:
+        return self.workload.heads if self.pattern.by_head else 1
+
+    @functools.cached_property
+    def block_mask(self) -> "BlockMask":
+        """The peers get it too. torch would build the same one from a value for every score of every head."""
+        length = self.workload.keys
+        return create_block_mask(self.pattern.mask_mod, None, self.mask_heads, length, length, self.device)
+
+    def positions(self, batch: int, head: int | list[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The indices that the pattern's functions take, which broadcast to (queries, keys) after any heads."""
+        tokens = torch.arange(self.workload.keys, device=self.device)
+        return tokens.new_tensor(batch), tokens.new_tensor(head)[..., None, None], tokens[:, None], tokens
+
+    def seen_by(self, head: int) -> Tensor:
+        """Which keys each query sees under the pattern. All heads at once would take 24 bytes a score in indices."""
+        return self.pattern.mask_mod(*self.positions(0, head))
+
+    def visible_scores(self) -> int:
+        seen = sum(int(self.seen_by(head).count_nonzero()) for head in range(self.mask_heads))
+        return seen * self.workload.batch * self.workload.heads // self.mask_heads
 
     def span(self, sequence: int) -> tuple[int, slice, slice]:
         """Where a sequence lies: its place in the batch, its queries and its keys."""

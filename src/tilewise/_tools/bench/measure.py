@@ -48,6 +48,8 @@ def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> 
     shared = Outcome()
     with _recording_failure(shared, str(case.workload), settings.device):
         inputs = Inputs(case.workload, settings.device)
+        if case.workload.pattern:
+            record.visible_scores = inputs.visible_scores()
         calls = _check(record, inputs, contenders)
         if settings.runs:
             _time(record, inputs, calls, settings)
@@ -119,7 +121,7 @@ def _results(call: Call, d_out: Tensor | None) -> list[Tensor]:
 
 def _time(record: Record, inputs: Inputs, calls: dict[str, Call], settings: Settings) -> None:
     workload, device = record.workload, inputs.device
-    short = workload.step == "forward" and workload.flops < _GRAPH_BELOW_FLOPS and not inputs.dropout_p
+    short = workload.step == "forward" and record.flops < _GRAPH_BELOW_FLOPS and not inputs.dropout_p
     graphed = (short or workload.decodes) and not workload.host
     # A graph holds only addresses, so the steps, which own the tensors, are kept to the end.
     steps, timers = {}, {}

@@ -13,7 +13,7 @@ from tilewise._tools.bench import contenders, records, results
 from tilewise._tools.bench.contenders import OURS
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.records import Record, Run
-from tilewise._tools.bench.report import number
+from tilewise._tools.bench.report import number, parts
 
 Value = Callable[[Record, str], float | None]
 
@@ -24,10 +24,13 @@ _COLOURS = {
     "tilewise-fp8-cache": "#6a51a3",
     "tilewise-dense": "#3d8fd1",
     "tilewise-bf16": "#b5d9f5",
+    "tilewise-causal": "#3d8fd1",
+    "tilewise-mask": "#b5d9f5",
     "fa3": "#d55e00",
     "fa4": "#e69f00",
     "cudnn": "#009e73",
     "flex": "#cc79a7",
+    "flex-fa4": "#e69f00",
     "flash": "#777777",
     "efficient": "#a6761d",
     "sdpa": "#999933",
@@ -45,8 +48,7 @@ def draw(suite: str, run: Run) -> Figure:
     if (points := sum(len(record.outcomes) for record in found)) > _MAX_POINTS:
         raise UserError(f"{suite} has {points} results, and a figure's limit is {_MAX_POINTS}; plot fewer shapes")
     figure = Figure(layout="constrained", dpi=150)
-    drawers = {"headline": _headline, "sweep": _sweep, "causal-against-full": _causal_against_full, "memory": _memory}
-    drawers.get(suite, _against_length if _only_length_varies(found) else _bar_rows)(figure, found, run)
+    _DRAWERS.get(suite, _against_length if _only_length_varies(found) else _bar_rows)(figure, found, run)
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
@@ -133,6 +135,25 @@ def _causal_against_full(figure: Figure, found: Sequence[Record], run: Run) -> N
     _lines(times, causal, _ms, "ms", suffix=", causal")
     _lines(shares, causal, share, "causal time / full time", suffix=", causal")
     shares.axhline(0.5, color="black", linestyle=":", linewidth=1, label="half the scores")
+
+
+def _flex(figure: Figure, found: Sequence[Record], run: Run) -> None:
+    rows = parts(found)
+    figure.set_size_inches(13, 1 + 3 * len(rows))
+    for axes, (title, row) in zip(figures.panels(figure, len(rows)).flat, rows.items(), strict=True):
+        _bars(axes, row, Record.rate, row[0].unit)
+        if title and len(shapes := {replace(r.workload, pattern=None, step="forward") for r in row}) == 1:
+            axes.set_title(f"{shapes.pop()}, {title}", fontsize=10)
+            axes.set_xticks(range(len(row)), [str(record.workload.pattern) for record in row])
+
+
+_DRAWERS = {
+    "headline": _headline,
+    "sweep": _sweep,
+    "causal-against-full": _causal_against_full,
+    "memory": _memory,
+    "flex": _flex,
+}
 
 
 def _bars(axes: Axes, found: Sequence[Record], value: Value, label: str) -> None:

@@ -32,9 +32,7 @@ def plan(entries: Iterable[tuple[Workload, Sequence[Contender]]]) -> list[Task]:
     for workload, contenders in entries:
         for contender in contenders:
             if contender.compiles:
-                # FlexAttention compiles for each shape.
-                kernel = workload if contender.name == "flex" else _without_sizes(workload)
-                groups.setdefault((contender.name, kernel), []).append(workload)
+                groups.setdefault((contender.name, _compiled_for(contender, workload)), []).append(workload)
     tasks = [Task(name, tuple(dict.fromkeys(workloads))) for (name, _), workloads in groups.items()]
     return sorted(tasks, key=lambda task: (not CONTENDERS[task.contender].peer, task.workloads[0].step == "forward"))
 
@@ -51,7 +49,10 @@ def run(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[Task
         pool.shutdown(cancel_futures=True)
 
 
-def _without_sizes(workload: Workload) -> Workload:
+def _compiled_for(contender: Contender, workload: Workload) -> Workload:
+    """The workload, less what the contender's kernels do not depend on."""
+    if contender.name in ("flex", "flex-fa4"):
+        return workload
     return replace(
         workload,
         batch=1,
@@ -62,6 +63,7 @@ def _without_sizes(workload: Workload) -> Workload:
         lengths=(),
         step="forward" if workload.step == "forward" else "training",
         host=False,
+        pattern=None if contender.name == "tilewise-mask" else workload.pattern,
     )
 
 

@@ -18,7 +18,7 @@ OK, WRONG, FAILED, UNSUPPORTED, OUT_OF_MEMORY = "ok", "wrong", "failed", "cannot
 _WORKLOAD = Closed(
     dict.fromkeys(("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim"), COUNT)
     | {"dtype?": str, "causal?": bool, "call?": str, "step?": str, "window?": Nullable(COUNT)}
-    | {"option?": Nullable(str), "lengths?": [COUNT], "host?": bool}
+    | {"option?": Nullable(str), "lengths?": [COUNT], "host?": bool, "pattern?": Nullable(str)}
 )
 _OUTCOME = {
     "peer?": bool,
@@ -38,6 +38,7 @@ _RECORD = {
     "versus?": Nullable(str),
     "paper_tflops?": Nullable(POSITIVE),
     "sdpa_difference?": ERROR,
+    "visible_scores?": Nullable(COUNT),
 }
 _RUN = {"complete?": bool, "absent?": Named(str), "read_gbps?": Nullable(POSITIVE), "records": [_RECORD]}
 
@@ -63,7 +64,10 @@ class Outcome:
 
 @dataclass
 class Record:
-    """One workload. `versus` names the workload of the same suite that its time is set against."""
+    """One workload. `versus` names the workload of the same suite that its time is set against.
+
+    `visible_scores` is what its pattern leaves visible, in all sequences and heads.
+    """
 
     suite: str
     workload: Workload
@@ -71,6 +75,12 @@ class Record:
     versus: str | None = None
     paper_tflops: float | None = None
     sdpa_difference: float | None = None
+    visible_scores: int | None = None
+
+    @property
+    def flops(self) -> float:
+        workload = self.workload
+        return workload.flops if self.visible_scores is None else self.visible_scores * workload.flops_per_score
 
     @property
     def unit(self) -> str:
@@ -99,7 +109,7 @@ class Record:
             return ms * 1e3
         if self.workload.decodes:
             return self.workload.cache_bytes(outcome.fp8) / ms / 1e6
-        return self.workload.flops / ms / 1e9
+        return self.flops / ms / 1e9
 
     def _over_ours(self, times: list[float]) -> float | None:
         ours = self.outcomes[OURS].ms
@@ -163,6 +173,8 @@ def _read_record(saved: dict[str, Any]) -> Record:
         raise ValueError(f"there is no result for {OURS}")
     if len({len(outcome.ms) for outcome in outcomes.values() if outcome.ms}) > 1:
         raise ValueError("the contenders have different numbers of times")
+    if workload.pattern and not saved.get("visible_scores") and any(outcome.ms for outcome in outcomes.values()):
+        raise ValueError("a pattern was timed, but visible_scores does not count its scores")
     return _build(Record, saved | {"suite": _suite_named(saved["suite"]), "workload": workload, "outcomes": outcomes})
 
 

@@ -43,7 +43,8 @@ def notes(suite: str, run: Run) -> Iterator[str]:
     """The suite's summary, its comparisons between workloads, and why a contender has no figure."""
     found = run.by_suite()[suite]
     if run.environment.get("device") != "CPU":
-        yield from _speed_notes(found)
+        for title, part in parts(found).items():
+            yield from (f"{title.capitalize()}: {note}" if title else note for note in _speed_notes(part))
     elif any(outcome.ms for record in found for outcome in record.outcomes.values()):
         yield "On a CPU no kernel runs and the times are noisy, so nothing is concluded from them."
     differences = [r.sdpa_difference for r in found if r.workload.dtype == "fp16" and r.sdpa_difference is not None]
@@ -57,6 +58,16 @@ def notes(suite: str, run: Run) -> Iterator[str]:
         for name, outcome in record.outcomes.items()
         if outcome.reason
     )
+
+
+def parts(found: Sequence[Record]) -> dict[str, list[Record]]:
+    """A suite's records, by title. Patterns are summed up and drawn step by step, and the rest under no title."""
+    by_title: dict[str, list[Record]] = {}
+    for record in found:
+        workload = record.workload
+        title = "" if not workload.pattern else "host time" if workload.host else workload.step
+        by_title.setdefault(title, []).append(record)
+    return by_title
 
 
 def number(value: float | None) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewise._tools.bench.errors import UserError
+from tilewise._tools.bench.patterns import FULL_LENGTH, MASKS, PATTERNS
 from tilewise._tools.bench.workloads import MAX_DECODE_QUERIES, Workload
 
 _TRITON = "tilewise-triton"
@@ -141,6 +142,16 @@ def _options() -> Iterator[Case]:
             yield Case(workload, ("efficient", "cudnn"))
 
 
+def _flex() -> Iterator[Case]:
+    for step, pattern in itertools.product(("forward", "training"), PATTERNS):
+        built_in = ["tilewise-causal"] if pattern == "causal" else []
+        as_tensor = ["tilewise-mask"] if pattern in MASKS and step == "forward" else []
+        workload = _shape(2, 16, FULL_LENGTH, 128, causal=False, step=step, pattern=pattern)
+        yield Case(workload, (*built_in, *as_tensor, "flex", "flex-fa4"))
+    for pattern in ("causal", "documents"):
+        yield Case(_shape(1, 8, 256, 128, causal=False, host=True, pattern=pattern), ("flex",))
+
+
 def _memory() -> Iterator[Case]:
     for step, length in itertools.product(("forward", "training"), (16384, 163840)):
         yield Case(_shape(1, 2, length, 128, step=step), ("cudnn",))
@@ -203,6 +214,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "backward": _backward,
     "packed": _packed,
     "options": _options,
+    "flex": _flex,
     "memory": _memory,
     "decode": _decode,
     "fp8": _fp8,

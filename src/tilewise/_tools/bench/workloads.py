@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from tilewise._problem import MAX_HEAD_DIM
+from tilewise._tools.bench.patterns import PATTERNS
 
 # An FP8 workload starts from bf16 tensors, which are quantised before anything is timed.
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.bfloat16}
@@ -23,7 +24,8 @@ MAX_COUNT, MAX_LENGTH = 1 << 24, 1 << 31
 class Workload:
     """`lengths` gives each sequence's keys: when packed, in an uneven cache, or before a padding mask begins.
 
-    `window` counts the keys seen before the diagonal. `host` times the launch, not the kernel.
+    `window` counts the keys seen before the diagonal. `host` times the launch, not the kernel. `pattern` names
+    the mask and score function of a `flex_attention` call.
     """
 
     batch: int
@@ -41,6 +43,7 @@ class Workload:
     option: str | None = None
     lengths: tuple[int, ...] = ()
     host: bool = False
+    pattern: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -65,6 +68,11 @@ class Workload:
             raise ValueError("fp8 is timed on dense calls; for an FP8 cache, add the contender tilewise-fp8-cache")
         if len(self.lengths) not in (0, self.batch) or not all(0 < length <= self.keys for length in self.lengths):
             raise ValueError(f"lengths must be {self.batch} counts from 1 to {self.keys}")
+        if self.pattern not in (None, *PATTERNS):
+            raise ValueError(f"pattern is {self.pattern!r}; use {', '.join(PATTERNS)}")
+        plain = self.call == "dense" and self.dtype != "fp8" and not (self.causal or self.option or self.lengths)
+        if self.pattern and not (plain and self.queries == self.keys):
+            raise ValueError("a pattern needs a dense call with as many queries as keys, and no other mask or FP8")
 
     def __str__(self) -> str:
         heads = str(self.heads) if self.kv_heads == self.heads else f"{self.heads}/{self.kv_heads}"
@@ -78,6 +86,7 @@ class Workload:
             self.hides_future and "causal",
             self.window is not None and f"window {self.window}",
             self.option,
+            self.pattern and f"flex {self.pattern}",
             self.call != "dense" and self.call,
             self.step != "forward" and self.step,
         ]
@@ -102,9 +111,13 @@ class Workload:
 
     @property
     def flops(self) -> float:
-        """Counts the scores that are seen, as an area: a causal square is half a square."""
+        """Counts the scores that are seen, as an area: a causal square is half a square. It leaves out a pattern."""
         scores = self._over_sequences(lambda keys: self._area(keys if self.call == "packed" else self.queries, keys))
-        return 2 * scores * self.heads * (self.dim + self.v_dim) * STEPS[self.step]
+        return scores * self.heads * self.flops_per_score
+
+    @property
+    def flops_per_score(self) -> float:
+        return 2 * (self.dim + self.v_dim) * STEPS[self.step]
 
     def cache_bytes(self, fp8: bool = False) -> int:
         """The keys and values that a decoding step must read."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.nn.attention import SDPBackend
 
-from tilewise._tools.bench.contenders import flash_attention, ours, pytorch
+from tilewise._tools.bench.contenders import flash_attention, flex, ours, pytorch
 from tilewise._tools.bench.contenders.call import Call, refuse_if
 from tilewise._tools.bench.errors import UserError, one_line
 from tilewise._tools.bench.inputs import Inputs
@@ -52,10 +52,13 @@ CONTENDERS = {
         _variant("dense", "no cache", ours.unquantized),
         _variant("quantize", "with quantising", ours.quantizing),
         _variant("bf16", "bf16", ours.unquantized),
+        _variant("causal", "built-in causal", ours.built_in_causal),
+        _variant("mask", "dense mask", ours.mask_as_tensor),
         Contender("fa3", "FlashAttention-3", flash_attention.fa3, True, True, flash_attention.import_fa3),
         Contender("fa4", "FlashAttention-4", flash_attention.fa4, True, True, flash_attention.import_fa4, True),
         _sdpa_backend("cudnn", "cuDNN", SDPBackend.CUDNN_ATTENTION),
-        Contender("flex", "FlexAttention", pytorch.flex, peer=True, needs_gpu=True, compiles=True),
+        Contender("flex", "FlexAttention", flex.on_triton, peer=True, needs_gpu=True, compiles=True),
+        Contender("flex-fa4", "FlexAttention on FA4", flex.on_fa4, True, True, flash_attention.import_fa4, True),
         _sdpa_backend("flash", "SDPA flash", SDPBackend.FLASH_ATTENTION),
         _sdpa_backend("efficient", "SDPA efficient", SDPBackend.EFFICIENT_ATTENTION),
         Contender("sdpa", "SDPA", pytorch.sdpa, peer=True),
@@ -118,7 +121,7 @@ def _from_user(target: str) -> Contender:
     def prepare(inputs: Inputs) -> Call:
         workload = inputs.workload
         special = workload.lengths or workload.option or workload.window is not None or workload.dtype == "fp8"
-        refuse_if(special, "a user's function gets only q, k, v and causal")
+        refuse_if(special or workload.pattern, "a user's function gets only q, k, v and causal")
         return Call(functools.partial(function, causal=workload.hides_future), (inputs.q, inputs.k, inputs.v))
 
     return Contender(target, target, prepare)

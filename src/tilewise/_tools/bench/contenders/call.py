@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tilewise._api.arguments import as_batch_of_one, as_packed
+from tilewise._tools.bench.inputs import Inputs
 
 
 class Unsupported(Exception):
@@ -39,3 +41,18 @@ class Call:
 def refuse_if(condition: object, reason: str) -> None:
     if condition:
         raise Unsupported(reason)
+
+
+def refuse_uneven_and_fp8(inputs: Inputs) -> None:
+    refuse_if(inputs.workload.lengths and inputs.mask is None, "it takes no length for each sequence")
+    refuse_if(inputs.workload.dtype == "fp8", "it has no FP8")
+
+
+def refuse_pattern(inputs: Inputs) -> None:
+    refuse_if(inputs.workload.pattern, "the benchmark gives it no mask or score function")
+
+
+def dense_mask(inputs: Inputs) -> Tensor:
+    """The workload's pattern, for a contender that takes a mask only as a tensor."""
+    refuse_if(inputs.pattern.score_mod, "it takes no score function")
+    return torch.stack([inputs.seen_by(head) for head in range(inputs.mask_heads)])[None]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewise._tools.bench.contenders.call import PACKED, TOKENS_FIRST, Call, Layout, refuse_if
+from tilewise._tools.bench.contenders.call import PACKED, TOKENS_FIRST, Call, Layout, refuse_if, refuse_pattern
 from tilewise._tools.bench.inputs import Inputs
 
 _FORWARD_ONLY_BUILD = "fa3_fwd_interface"
@@ -59,6 +59,7 @@ def fa4(inputs: Inputs) -> Call:
 
 
 def _refuse_options(inputs: Inputs) -> None:
+    refuse_pattern(inputs)
     refuse_if(inputs.workload.option, f"it has no {inputs.workload.option} argument")
     refuse_if(inputs.workload.dtype == "fp32", "it has no fp32")
 

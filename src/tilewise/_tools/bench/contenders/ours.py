@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 import tilewise
-from tilewise._tools.bench.contenders.call import PACKED, Call, refuse_if
+from tilewise._tools.bench.contenders.call import PACKED, Call, dense_mask, refuse_if, refuse_pattern
 from tilewise._tools.bench.inputs import Inputs
 
 
 def default(inputs: Inputs, **options: Any) -> Call:
     workload, tensors = inputs.workload, (inputs.q, inputs.k, inputs.v)
+    if workload.pattern:
+        refuse_if("deterministic" in options, "flex_attention has no such argument")
+        options |= {"score_mod": inputs.pattern.score_mod, "block_mask": inputs.block_mask}
+        return Call(functools.partial(tilewise.flex_attention, enable_gqa=workload.group > 1, **options), tensors)
     if workload.call == "cached":
         refuse_if("deterministic" in options, "a cached call has no gradients")
         return Call(_cached(inputs, **options), tensors)
@@ -25,14 +29,26 @@ def default(inputs: Inputs, **options: Any) -> Call:
     return _dense(inputs, tensors, False, **options)
 
 
+def built_in_causal(inputs: Inputs) -> Call:
+    refuse_if(inputs.workload.pattern != "causal", "it stands in only for causal attention written as a function")
+    return _dense(inputs, (inputs.q, inputs.k, inputs.v), False, causal=True)
+
+
+def mask_as_tensor(inputs: Inputs) -> Call:
+    refuse_if(not inputs.workload.pattern, "it needs a mask function")
+    return _dense(inputs, (inputs.q, inputs.k, inputs.v), False, mask=dense_mask(inputs))
+
+
 def unquantized(inputs: Inputs) -> Call:
     """The dense call on the tensors as they were drawn: before FP8, or without a cache."""
+    refuse_pattern(inputs)
     refuse_if(inputs.workload.lengths and inputs.mask is None, "the sequences differ in length")
     return _dense(inputs, (inputs.q, inputs.k, inputs.v), False)
 
 
 def quantizing(inputs: Inputs) -> Call:
     workload = inputs.workload
+    refuse_pattern(inputs)
     refuse_if(workload.call != "dense" or workload.step != "forward", "it is for dense forward calls")
     refuse_if(workload.dtype == "fp32" or workload.dim % 16, "it needs 16-bit input and a head dim in multiples of 16")
     return _dense(inputs, (inputs.q, inputs.k, inputs.v), True, precision="fp8")
@@ -70,6 +86,6 @@ def _cached(inputs: Inputs, **options: Any) -> functools.partial[Tensor]:
 
 
 def _dense(inputs: Inputs, tensors: tuple[Tensor, Tensor, Tensor], fp8: bool, **options: Any) -> Call:
-    options |= {"mask": inputs.mask, "bias": inputs.bias, "dropout_p": inputs.dropout_p, **_seen(inputs)}
+    options = {"mask": inputs.mask, "bias": inputs.bias, "dropout_p": inputs.dropout_p, **_seen(inputs), **options}
     backend = tilewise.explain(*tensors, **options).backend
     return Call(functools.partial(tilewise.attention, **options), tensors, fp8=fp8, backend=backend)

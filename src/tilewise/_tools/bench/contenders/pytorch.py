@@ -1,4 +1,4 @@
-"""The peers that come with torch: SDPA's backends, FlexAttention and the textbook formula."""
+"""SDPA's backends, and the textbook formula."""
 
 import functools
 import importlib
@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tilewise._tools.bench.contenders.call import PACKED, TOKENS_FIRST, Call, refuse_if
+from tilewise._tools.bench.contenders.call import (
+    PACKED,
+    TOKENS_FIRST,
+    Call,
+    dense_mask,
+    refuse_if,
+    refuse_pattern,
+    refuse_uneven_and_fp8,
+)
 from tilewise._tools.bench.inputs import Inputs
 
 
@@ -18,10 +26,11 @@ def sdpa(inputs: Inputs, backend: SDPBackend | None = None) -> Call:
     workload, is_flash = inputs.workload, backend is SDPBackend.FLASH_ATTENTION
     if is_flash and (workload.call == "packed" or workload.window is not None):
         return _varlen_flash(inputs)
-    _refuse_uneven_and_fp8(inputs)
+    refuse_uneven_and_fp8(inputs)
     refuse_if(workload.window is not None, "it has no sliding window")
     is_causal = workload.hides_future and workload.queries == workload.keys
-    mask = inputs.bias if inputs.mask is None else _additive(inputs, inputs.mask)
+    seen = dense_mask(inputs) if workload.pattern else inputs.mask
+    mask = inputs.bias if seen is None else _additive(inputs, seen)
     if workload.hides_future and not is_causal:
         if is_flash:
             mask = importlib.import_module("torch.nn.attention.bias").causal_lower_right(
@@ -45,35 +54,11 @@ def sdpa(inputs: Inputs, backend: SDPBackend | None = None) -> Call:
     return Call(attend if backend is None else forced, (inputs.q, inputs.k, inputs.v))
 
 
-def flex(inputs: Inputs) -> Call:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    workload = inputs.workload
-    _refuse_uneven_and_fp8(inputs)
-    refuse_if(workload.option, f"the benchmark does not give it a {workload.option}")
-    diagonal, window = workload.keys - workload.queries, workload.window
-
-    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        behind = query + diagonal - key
-        return behind >= 0 if window is None else (behind >= 0) & (behind <= window)
-
-    blocks = None
-    if workload.hides_future or window is not None:
-        blocks = create_block_mask(sees, None, None, workload.queries, workload.keys, device=inputs.device)
-    # Past a few shapes, the compiler would silently give up and run it eagerly.
-    torch.compiler.reset()
-    # Timing a backward pass repeats it, which a donated buffer forbids.
-    settings: Any = importlib.import_module("torch._functorch.config")
-    settings.donated_buffer = False
-    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    function = functools.partial(compiled, block_mask=blocks, enable_gqa=workload.group > 1)
-    return Call(function, (inputs.q, inputs.k, inputs.v))
-
-
 def textbook(inputs: Inputs) -> Call:
     """Stores the scores. The query heads of a group are stacked as rows, so keys and values are not copied."""
     workload = inputs.workload
-    _refuse_uneven_and_fp8(inputs)
+    refuse_uneven_and_fp8(inputs)
+    refuse_pattern(inputs)
     hidden = ~_visible(inputs) if workload.hides_future or workload.window is not None else None
     hidden = hidden if inputs.mask is None else ~inputs.mask
     stacked = (workload.batch, workload.kv_heads, workload.group * workload.queries, -1)
@@ -109,11 +94,6 @@ def _varlen_flash(inputs: Inputs) -> Call:
         return out.view(*q.shape[:-1], -1)
 
     return Call(attend, tuple(map(layout.to_own, (inputs.q, inputs.k, inputs.v))), layout)
-
-
-def _refuse_uneven_and_fp8(inputs: Inputs) -> None:
-    refuse_if(inputs.workload.lengths and inputs.mask is None, "it takes no length for each sequence")
-    refuse_if(inputs.workload.dtype == "fp8", "it has no FP8")
 
 
 def _visible(inputs: Inputs) -> Tensor:
