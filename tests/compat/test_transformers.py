@@ -10,6 +10,7 @@ from tests.compat.transformers_models import (
     LENGTH,
     PADDINGS,
     assert_matches,
+    compiled,
     generation_logits,
     logits_and_gradients,
     padded_batch,
@@ -190,16 +191,18 @@ def test_autocast_with_padding():
 
 
 @pytest.mark.parametrize(
-    ("family", "case"), [("llama", "packed"), ("mistral", "packed"), ("mistral", "padded"), ("modernbert", "padded")]
+    ("family", "case"),
+    [("llama", "packed"), ("mistral", "packed"), ("llama4_text", "padded"), ("modernbert", "padded")],
 )
 @torch.no_grad()
 def test_compiles_as_one_graph(family, case):
     inputs = padded_batch("left")
     if case == "packed":
         inputs = {"input_ids": inputs["input_ids"], "position_ids": torch.arange(LENGTH)[None] % 9, "use_cache": False}
-    torch.compiler.reset()
-    found = torch.compile(tiny_model(family), fullgraph=True, backend="aot_eager")(**inputs).logits
-    torch.testing.assert_close(found, tiny_model(family, "sdpa")(**inputs).logits, atol=1e-4, rtol=1e-4)
+    # ModernBERT's first layer has no window.
+    layers = 2 if family == "modernbert" else 1
+    reference, model = (tiny_model(family, name, num_hidden_layers=layers) for name in ("sdpa", "tilewise"))
+    torch.testing.assert_close(compiled(model)(**inputs).logits, reference(**inputs).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_one_compiled_step_serves_a_static_cache():
@@ -211,9 +214,9 @@ def test_one_compiled_step_serves_a_static_cache():
     torch.compiler.reset()
 
     def compute(model):
-        compiled = {"disable_compile": False, "compile_config": config}
-        options = compiled if model.config._attn_implementation == "tilewise" else {}
+        ours = model.config._attn_implementation == "tilewise"
+        options = {"disable_compile": False, "compile_config": config} if ours else {}
         return generation_logits(model, padded_batch("left"), cache_implementation="static", **options)
 
-    assert_matches("llama", compute)
+    assert_matches("llama", compute, num_hidden_layers=1)
     assert len(graphs) == 1

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from tests.compat.transformers_models import IMAGE_TOKEN, LENGTH, assert_matches, padded_batch, tiny_model, transformers
+from tests.compat.transformers_models import (
+    IMAGE_TOKEN,
+    LENGTH,
+    assert_matches,
+    compiled,
+    padded_batch,
+    positions_of,
+    tiny_model,
+    transformers,
+)
+from tilewise.compat._transformers import layer, masks
 
 PACKED_LENGTHS = [9, 1, 10, 20]
 
@@ -15,10 +25,6 @@ def is_ours(model):
 def offsets_of(*lengths):
     offsets = torch.tensor([0, *lengths]).cumsum(0)
     return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-
-
-def positions_of(*lengths):
-    return torch.cat([torch.arange(length) for length in lengths]).view(-1, LENGTH)
 
 
 def flattened(device="cpu", **options):
@@ -101,18 +107,51 @@ def test_positions_that_do_not_mark_samples(inputs):
 
 
 @torch.no_grad()
-def test_a_compiled_model_with_a_cache_takes_offsets_and_refuses_restarts():
+def test_a_compiled_model_with_a_cache_takes_offsets_and_restarts():
     tokens, restarting = padded_batch("none")["input_ids"], positions_of(9, 11)
-    torch.compiler.reset()
-    reference, model = (tiny_model("llama", name, num_hidden_layers=1) for name in ("sdpa", "tilewise"))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    found = compiled(tokens, position_ids=positions_of(LENGTH)).logits
-    torch.testing.assert_close(found, reference(tokens).logits, atol=1e-4, rtol=1e-4)
+    reference, model = (tiny_model("mistral", name, num_hidden_layers=1) for name in ("sdpa", "tilewise"))
+    model, gaps = compiled(model, "eager"), padded_batch("gaps")["attention_mask"]
+    apart = reference(tokens, position_ids=restarting, use_cache=False).logits
+    for positions, others, wanted in [
+        (positions_of(LENGTH), {"attention_mask": torch.ones_like(tokens)}, reference(tokens).logits),
+        (restarting, {"attention_mask": torch.ones_like(tokens)}, apart),
+        (restarting, {"attention_mask": gaps}, reference(tokens, gaps, restarting).logits),
+        (restarting, offsets_of(*[9, 11] * 3), apart),
+    ]:
+        torch.testing.assert_close(model(tokens, position_ids=positions, **others).logits, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_compiled_layer_with_dropout_refuses_restarts():
+    def attend(q, positions):
+        return layer.attend(None, q, q, q, masks.build_mask(1, LENGTH, LENGTH), 0.5, position_ids=positions)
+
+    q, attend = torch.randn(1, 2, LENGTH, 8), compiled(attend)
+    attend(q, positions_of(LENGTH))
     with pytest.raises(RuntimeError, match=r"position_ids restart.*use_cache=False"):
-        compiled(tokens, position_ids=restarting)
-    found = compiled(tokens, position_ids=restarting, **offsets_of(*[9, 11] * 3)).logits
-    wanted = reference(tokens, position_ids=restarting, use_cache=False).logits
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+        attend(q, positions_of(9, 11))
+
+
+@torch.no_grad()
+def test_chunks_begin_anew_in_each_sample():
+    tokens = padded_batch("none")["input_ids"][:1]
+
+    def compute(model):
+        if is_ours(model):
+            return [model(tokens, position_ids=positions_of(9, 11), **offsets_of(9, 11)).logits]
+        return [torch.cat([model(sample).logits for sample in tokens.split([9, 11], 1)], 1)]
+
+    assert_matches("llama4_text", compute)
+
+
+def test_a_compiled_layer_finds_chunks_in_each_sample():
+    config, q = tiny_model("llama4_text").config, torch.randn(1, 2, LENGTH, 8)
+
+    def attend(q, positions):
+        mask = transformers.masking_utils.create_chunked_causal_mask(config, q[:, 0], None, None)
+        return layer.attend(None, q, q, q, mask, position_ids=positions)[0]
+
+    wanted = torch.cat([attend(sample, None) for sample in q.split([9, 11], 2)], 1)
+    torch.testing.assert_close(compiled(attend, "eager")(q, positions_of(9, 11)), wanted)
 
 
 @pytest.mark.parametrize("marks", [{}, {"use_cache": False}, offsets_of(9, 9, 2, 20)], ids=["cache", "none", "offsets"])

@@ -21,7 +21,7 @@ def routes(monkeypatch):
 
         return recorded
 
-    for name in ("attention", "varlen_attention", "cached_attention"):
+    for name in ("attention", "varlen_attention", "cached_attention", "flex_attention"):
         monkeypatch.setattr(layer, name, spy(name, getattr(layer, name)))
     return taken
 
@@ -34,6 +34,10 @@ def routes(monkeypatch):
         ("gemma2", "right", "attention", "attention, mask of 1"),
         ("gemma2", "both", "varlen_attention", "attention, mask of 1"),
         ("gemma2", "gaps", "attention, mask of 1", "attention, mask of 1"),
+        ("llama4_text", "none", "attention", "attention"),
+        ("llama4_text", "left", "varlen_attention", "cached_attention"),
+        ("llama4_text", "right", "attention", "attention, mask of 1"),
+        ("llama4_text", "gaps", "flex_attention", "flex_attention"),
         ("bert", "none", "attention", "attention"),
         ("bert", "right", "varlen_attention", "cached_attention"),
         ("modernbert", "none", "attention", "attention"),
@@ -84,7 +88,7 @@ def every_other_key(batch, head, query, key):
     ],
     ids=lambda extra: next(iter(extra)),
 )
-def test_other_patterns_get_the_full_mask(extra):
+def test_other_patterns_read_as_the_full_mask(extra):
     found, wanted = (
         masking_utils.create_causal_mask(
             tiny_model("llama", name).config,

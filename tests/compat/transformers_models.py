@@ -102,6 +102,24 @@ def padded_batch(padding, device="cpu"):
     return {"input_ids": tokens.to(device), "attention_mask": mask.to(device)}
 
 
+def positions_of(*lengths):
+    return torch.cat([torch.arange(length) for length in lengths]).view(-1, LENGTH)
+
+
+def compiled(model, backend="aot_eager"):
+    """As one graph, which must hold no mask with a row for each query."""
+
+    def check_and_compile(graph, inputs):
+        for part in graph.modules():
+            for value in (node.meta.get("example_value") for node in getattr(part, "graph", graph.graph).nodes):
+                is_mask = isinstance(value, torch.Tensor) and value.dtype == torch.bool and value.ndim == 4
+                assert not is_mask or value.shape[2] == 1
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend=check_and_compile)
+
+
 def logits_and_gradients(model, inputs, where):
     """The logits at the positions `where`, then the gradient of every parameter."""
     logits = model.train()(**inputs).logits[where]

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.import_utils import is_tracing
 
-from tilewise import attention, cached_attention, varlen_attention
+from tilewise import attention, cached_attention, flex_attention, varlen_attention
 from tilewise._api.arguments import autocast
-from tilewise.compat._transformers import packing
+from tilewise.compat._transformers import packing, separation
+from tilewise.compat._transformers.function_mask import FunctionMask
 from tilewise.compat._transformers.visibility import UNPADDED_CAUSAL, Visibility, spans_as_mask
 
 # Models pass all their own keywords down. Of those that this function has no name for, these would change its result.
@@ -26,7 +28,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Visibility | Tensor | None = None,
+    attention_mask: Visibility | FunctionMask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -48,9 +50,14 @@ def attend(
                 f"{name} is set, but with tilewise {_NOT_SUPPORTED[name]}; use attn_implementation='eager'"
             )
 
-    mask, bias = None, position_bias
+    mask, bias, by_function = None, position_bias, None
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    if isinstance(attention_mask, Visibility):
+    if isinstance(attention_mask, FunctionMask) and not attention_mask.fits(query, key):
+        attention_mask = attention_mask.full() if attention_mask.read is None else attention_mask.read
+    if isinstance(attention_mask, FunctionMask):
+        by_function = attention_mask
+        seen = Visibility(by_function.shape, dropped=by_function.outline.dropped)
+    elif isinstance(attention_mask, Visibility):
         seen, causal = attention_mask, attention_mask.causal
         _check_fit(seen, query, key)
         if seen.in_training is not None and module.training:
@@ -72,6 +79,7 @@ def attend(
     options: dict[str, Any] = {
         "causal": seen.causal,
         "window": seen.window,
+        "chunk": seen.chunk,
         "scale": scaling,
         "softcap": softcap,
         "sinks": s_aux,
@@ -82,12 +90,23 @@ def attend(
         if packing.attends_within_text(module, causal, seen.keys_are_queries):
             q_offsets, k_offsets = packing.given_offsets(seen, cu_seq_lens_q, cu_seq_lens_k)
     elif position_ids is not None and q_offsets is None and key.shape[2] == position_ids.shape[-1]:
-        q_offsets = k_offsets = _restart_offsets(attention_mask, position_ids)
+        outline = _outline(attention_mask)
+        if outline is not None and packing.may_restart(outline, position_ids):
+            # A traced call cannot ask whether the positions restart, so it needs a route that is right either way.
+            compiled = torch.compiler.is_dynamo_compiling() and not dropout and bias is None and mask is None
+            if compiled or (by_function is not None and is_tracing(position_ids)):
+                by_function = separation.by_positions(by_function, outline, position_ids, query.device)
+            else:
+                q_offsets = k_offsets = packing.offsets_from_positions(outline, position_ids)
 
-    if q_offsets is not None and k_offsets is not None:
-        if seen.dropped:
-            q_offsets = packing.without_dropped_queries(q_offsets, seen)
-        offsets = q_offsets.to(query.device, torch.int32), k_offsets.to(query.device, torch.int32)
+    if by_function is not None:
+        if q_offsets is not None and k_offsets is not None:
+            by_function = separation.by_offsets(by_function, q_offsets, k_offsets, query, key)
+        if not dropout and bias is None:
+            return _by_blocks(query, key, value, by_function, scaling, softcap, s_aux), None
+        mask = by_function.full()
+    elif q_offsets is not None and k_offsets is not None:
+        offsets = packing.as_layer_counts(q_offsets, k_offsets, seen, query.device)
         if mask is None and bias is None:
             return _packed(query, key, value, *offsets, dropout, options), None
         same = packing.same_sequence(offsets, query, key)
@@ -97,6 +116,8 @@ def attend(
         spans = seen.spans[0].to(query.device), seen.spans[1].to(query.device)
         if bias is None:
             return _within_spans(query, key, value, *spans, dropout, options), None
+        if seen.chunk is not None:
+            raise ValueError("position_bias is set beside chunks and left padding; use attn_implementation='eager'")
         mask = spans_as_mask(spans, key.shape[2])
     elif seen.key_mask is not None:
         mask = seen.key_mask.to(query.device)
@@ -113,12 +134,33 @@ def _check_fit(seen: Visibility, q: Tensor, k: Tensor) -> None:
         )
 
 
-def _restart_offsets(attention_mask: Visibility | Tensor | None, positions: Tensor) -> Tensor | None:
-    """Positions count only under a causal mask that was built here: a tower's, or a padded row's, also repeat."""
-    seen = attention_mask if isinstance(attention_mask, Visibility) else getattr(attention_mask, UNPADDED_CAUSAL, None)
-    if seen is None or not seen.causal or seen.spans is not None:
-        return None
-    return packing.offsets_from_positions(seen, positions)
+def _outline(attention_mask: Visibility | FunctionMask | Tensor | None) -> Visibility | None:
+    if isinstance(attention_mask, FunctionMask):
+        return attention_mask.outline
+    return attention_mask if isinstance(attention_mask, Visibility) else getattr(attention_mask, UNPADDED_CAUSAL, None)
+
+
+def _by_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: FunctionMask,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        return torch.tanh(score / softcap) * softcap
+
+    out: Tensor
+    call = q, k, v, capped if softcap else None, mask.block_mask, scale
+    if sinks is None:
+        out = flex_attention(*call, enable_gqa=True)
+    else:
+        out, lse = flex_attention(*call, enable_gqa=True, return_lse=True)
+        # The keys' share of a softmax that has the sink in it too.
+        out = (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)
+    return out.transpose(1, 2).contiguous()
 
 
 def _packed(

@@ -50,21 +50,26 @@ def given_offsets(seen: Visibility, q_offsets: Tensor | None, k_offsets: Tensor 
     return q_offsets, k_offsets
 
 
+def may_restart(seen: Visibility, positions: Tensor) -> bool:
+    """Positions count only under a causal mask that was built here: a tower's, or a padded row's, also repeat."""
+    tokens = seen.dropped + seen.shape[2]
+    if tokens == 1 or not seen.causal or seen.spans is not None or not seen.keys_are_queries:
+        return False
+    return positions.ndim == 2 and positions.shape[1] == tokens
+
+
 def offsets_from_positions(seen: Visibility, positions: Tensor) -> Tensor | None:
     """A sequence begins wherever a row's lowest position recurs, as with flash_attention_2. None if it never does.
 
     transformers puts the restarts into the mask only if there is neither a cache nor an attention_mask.
     """
-    batch, _, queries, _ = seen.shape
-    tokens = seen.dropped + queries
-    if tokens == 1 or not seen.keys_are_queries or positions.ndim != 2 or positions.shape[1] != tokens:
-        return None
+    batch = seen.shape[0]
     if is_tracing(positions):
         # To count the sequences here would break the graph of every batch, packed or not.
         packed = _restarts(positions).any()
         torch._assert_async(
             ~(packed if seen.key_mask is None else packed & seen.key_mask.all()),
-            "position_ids restart, but a traced model cannot separate the samples when it has a cache or a mask; "
+            "position_ids restart, but this traced layer cannot separate the samples when it has a cache or a mask; "
             "pass use_cache=False and no attention_mask",
         )
         return None
@@ -74,6 +79,16 @@ def offsets_from_positions(seen: Visibility, positions: Tensor) -> Tensor | None
         offsets = offsets_at(_restarts(positions).expand(batch, -1))
         seen.read_positions, seen.read_offsets = positions, offsets if len(offsets) > batch + 1 else None
     return seen.read_offsets
+
+
+def samples_from_positions(seen: Visibility, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """For each query and each key, the first token of its sample, or of its chunk. This does not wait."""
+    restarts = _restarts(positions) if seen.key_mask is None else _restarts(positions) & seen.key_mask.all()
+    tokens = torch.arange(positions.shape[1], dtype=torch.int32, device=positions.device)
+    firsts = (torch.nn.functional.pad(restarts, (1, 0)) * tokens).cummax(1).values.expand(seen.shape[0], -1)
+    if seen.chunk is not None:
+        firsts = tokens - (tokens - firsts) % seen.chunk
+    return firsts[:, seen.dropped :], firsts
 
 
 def _restarts(positions: Tensor) -> Tensor:
@@ -88,17 +103,25 @@ def offsets_at(restarts: Tensor) -> Tensor:
     return offsets
 
 
-def without_dropped_queries(offsets: Tensor, seen: Visibility) -> Tensor:
-    kept = seen.shape[2]
-    tokens = seen.dropped + kept
-    return offsets // tokens * kept + (offsets % tokens - seen.dropped).clamp(min=0)
+def as_layer_counts(q_offsets: Tensor, k_offsets: Tensor, seen: Visibility, device: torch.device) -> Offsets:
+    """Without the queries that the model has dropped."""
+    if seen.dropped:
+        kept = seen.shape[2]
+        tokens = seen.dropped + kept
+        q_offsets = q_offsets // tokens * kept + (q_offsets % tokens - seen.dropped).clamp(min=0)
+    return q_offsets.to(device, torch.int32), k_offsets.to(device, torch.int32)
+
+
+def samples_from_offsets(offsets: Offsets, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    return _sequence_ids(offsets[0], q), _sequence_ids(offsets[1], k)
 
 
 def same_sequence(offsets: Offsets, q: Tensor, k: Tensor) -> Tensor:
-    return _sequence_ids(offsets[0], q)[..., None] == _sequence_ids(offsets[1], k)[..., None, :]
+    q_samples, k_samples = samples_from_offsets(offsets, q, k)
+    return q_samples[:, None, :, None] == k_samples[:, None, None]
 
 
 def _sequence_ids(offsets: Tensor, like: Tensor) -> Tensor:
     batch, _, length, _ = like.shape
     tokens = torch.arange(batch * length, dtype=torch.int32, device=like.device)
-    return torch.searchsorted(offsets, tokens, right=True).view(batch, 1, length)
+    return torch.searchsorted(offsets, tokens, right=True, out_int32=True).view(batch, length)

@@ -21,6 +21,7 @@ class Visibility:
     Attributes:
         shape: That of the mask which this stands for, (batch, 1, queries, key slots).
         filled: How many of the slots hold keys, if not all. `causal` and `window` align to the last of those.
+        chunk: Counted from each row's first key, or from each packed sequence's.
         spans: Each row's first key, and the slot after its last: int32, (batch,).
         key_mask: (batch, 1, 1, filled slots), for padding that spans cannot describe.
         offsets: The bounds of packed sequences, counted through the whole batch.
@@ -28,12 +29,14 @@ class Visibility:
         dropped: How many queries the model has sliced off the front of each row. `offsets` still counts them.
         read_positions: The position_ids that a layer last searched for restarts, so that the next need not.
         read_offsets: What it found.
+        apart: The FunctionMask that a layer last made to keep samples apart, after the two tensors that marked them.
     """
 
     shape: tuple[int, int, int, int]
     causal: bool = False
     window: Window | None = None
     filled: int | None = None
+    chunk: int | None = None
     spans: tuple[Tensor, Tensor] | None = None
     key_mask: Tensor | None = None
     offsets: Tensor | None = None
@@ -41,6 +44,7 @@ class Visibility:
     dropped: int = 0
     read_positions: Tensor | None = None
     read_offsets: Tensor | None = None
+    apart: tuple[Tensor, Tensor, Any] | None = None
 
     # Models reshape masks of a lower rank, and pass those of rank 4 along.
     ndim: ClassVar[int] = 4
@@ -56,21 +60,30 @@ class Visibility:
         raise AttributeError(f"attention_mask has no {name}: {_NOT_A_TENSOR}")
 
     def __getitem__(self, index: Any) -> "Visibility":
-        """Only `[:, :, -n:, :]`, by which Gemma 4 keeps the last queries. The diagonal is aligned to those already."""
-        all_slices = isinstance(index, tuple) and all(isinstance(x, slice) for x in index)
-        bounds = [(x.start, x.stop, x.step) for x in index] if all_slices else []
-        start, whole = bounds[2][0] if len(bounds) == 4 else None, (None, None, None)
-        if start is None or start > 0 or bounds != [whole, whole, (start, None, None), whole]:
-            raise TypeError(f"attention_mask cannot be indexed: {_NOT_A_TENSOR}")
+        """The diagonal is aligned to the last queries already."""
         batch, heads, queries, slots = self.shape
-        if start == 0 or -start >= queries:
+        kept = last_queries(index, queries)
+        if kept is None:
+            raise TypeError(f"attention_mask cannot be indexed: {_NOT_A_TENSOR}")
+        if kept == queries:
             return self
         return replace(
             self,
-            shape=(batch, heads, -start, slots),
-            dropped=self.dropped + queries + start,
+            shape=(batch, heads, kept, slots),
+            dropped=self.dropped + queries - kept,
             in_training=None if self.in_training is None else self.in_training[index],
+            apart=None,
         )
+
+
+def last_queries(index: Any, queries: int) -> int | None:
+    """How many queries are left by `[:, :, -n:, :]`, as Gemma 4 slices its mask. None for any other index."""
+    all_slices = isinstance(index, tuple) and all(isinstance(x, slice) for x in index)
+    bounds = [(x.start, x.stop, x.step) for x in index] if all_slices else []
+    start, whole = bounds[2][0] if len(bounds) == 4 else None, (None, None, None)
+    if start is None or start > 0 or bounds != [whole, whole, (start, None, None), whole]:
+        return None
+    return queries if start == 0 else min(-start, queries)
 
 
 def spans_as_mask(spans: tuple[Tensor, Tensor], slots: int) -> Tensor:
