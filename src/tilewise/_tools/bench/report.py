@@ -44,7 +44,7 @@ def notes(suite: str, run: Run) -> Iterator[str]:
     found = run.by_suite()[suite]
     if run.environment.get("device") != "CPU":
         for title, part in parts(found).items():
-            yield from (f"{title.capitalize()}: {note}" if title else note for note in _speed_notes(part))
+            yield from (f"{title.capitalize()}. {note}" if title else note for note in _speed_notes(part))
     elif any(outcome.ms for record in found for outcome in record.outcomes.values()):
         yield "On a CPU no kernel runs and the times are noisy, so nothing is concluded from them."
     differences = [r.sdpa_difference for r in found if r.workload.dtype == "fp16" and r.sdpa_difference is not None]
