@@ -198,7 +198,7 @@ def options_of(
         LSE_ONLY if return_lse is True or (return_lse is not False and flag("return_lse", return_lse)) else NO_STATS
     )
     if is_grad_enabled():
-        for tensor in tensors:
+        for tensor in tensors[:-1]:
             if tensor is not None and tensor.requires_grad:
                 _check_differentiable(tensors)
                 planes = TRAINING_STATS

@@ -111,7 +111,8 @@ def _append_shapes(*arguments: Any) -> Tensor:
 def _append_to_pools_op(*arguments: Any) -> Tensor:
     """k and v are the tensors that the caches are views of, or None for a cache that is not to be written."""
     tensors, *rest = split_append(arguments[4:])
-    k, v = (_cache_in(tensors[1 + i], arguments[i], arguments[2 + i], tensors.q.device) for i in range(2))
+    pools, device = (tensors.k, tensors.v), tensors.q.device
+    k, v = (_cache_in(pool, arguments[i], arguments[2 + i], device) for i, pool in enumerate(pools))
     return _run_append(tensors._replace(k=k, v=v), *rest)  # type: ignore[arg-type]
 
 

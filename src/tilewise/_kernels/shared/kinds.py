@@ -112,7 +112,7 @@ def plan_looking(
     if math.prod(grid) >= 1 << 31:
         raise ValueError(f"the mask has {math.prod(grid)} blocks, and the limit is 2^31; use a larger BLOCK_SIZE")
     rows, columns = (min(padded(size), _LARGEST_PIECE) for size in block_size)
-    sides = {"tile_rows": rows if traits.mask_by_row else 1, "block_columns": columns}
+    sides: dict[str, Any] = {"tile_rows": rows if traits.mask_by_row else 1, "block_columns": columns}
     piece = _Piece(**vars(traits) | sides, in_words=in_words)
 
     def run(masks: Masks) -> Tensor:

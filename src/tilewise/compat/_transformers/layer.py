@@ -150,10 +150,10 @@ def _by_blocks(
     sinks: Tensor | None,
 ) -> Tensor:
     def capped(score: Tensor, *_: Tensor) -> Tensor:
-        return torch.tanh(score / softcap) * softcap
+        return torch.tanh(score / softcap) * softcap if softcap else score
 
     out: Tensor
-    call = q, k, v, capped if softcap else None, mask.block_mask, scale
+    call = q, k, v, capped, mask.block_mask, scale
     if sinks is None:
         out = flex_attention(*call, enable_gqa=True)
     else:
