@@ -62,7 +62,7 @@ def test_a_wrong_result_of_ours_fails_the_run(tilewise, monkeypatch):
     monkeypatch.setattr("tilewise.attention", lambda q, k, v, **options: v)
     status, out, _ = tilewise(f"bench {TINY}")
     assert status == 1
-    assert "tilewise, wrong: a row of the output" in out
+    assert "tilewise, wrong: a row of out is off" in out
 
 
 def test_an_interrupted_run_keeps_what_it_measured(tilewise):
