@@ -7,7 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import tilewise
 from tests.bench.test_measure import CPU, contender, run
-from tilewise._tools.bench import plots, precompile, records, report, results, suites
+from tilewise._tools.bench import checking, plots, precompile, records, report, results, suites
 from tilewise._tools.bench.contenders import CONTENDERS, Selection, flex
 from tilewise._tools.bench.contenders.call import Unsupported
 from tilewise._tools.bench.errors import UserError
@@ -61,6 +61,18 @@ def test_every_pattern_is_checked_and_its_visible_scores_are_counted(name):
     inputs = Inputs(small(name), CPU)
     single = create_block_mask(inputs.pattern.mask_mod, 2, 4, 160, 160, "cpu", BLOCK_SIZE=1)
     assert record.visible_scores == single.full_kv_num_blocks.sum()
+
+
+@pytest.mark.parametrize("name", ["relative table", "log length"])
+def test_a_score_function_is_judged_on_a_sample_of_rows(monkeypatch, name):
+    monkeypatch.setattr(checking, "_MAX_SCORES", 1 << 14)
+    inputs = Inputs(small(name, "training"), CPU)
+
+    def unmasked(q, k, v):
+        return tilewise.flex_attention(q, k, v, inputs.pattern.score_mod, enable_gqa=True)
+
+    outcomes = run(inputs.workload, contender(unmasked)).outcomes
+    assert (outcomes["tilewise"].status, outcomes["other"].status) == (records.OK, records.WRONG)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_a_trial_runs_its_own_tile_and_leaves_no_trace(tilewise, invented_times,
     seen, tile_for = [], tiles.tile_for
     monkeypatch.setattr(tiles, "tile_for", lambda *key: seen.append((key[0], tile_for(*key))) or seen[-1][1])
     trial._replace(sizes=WANTED).run_once()
-    assert ("key_sweep", tiles.Tile(*WANTED)) in seen
+    assert ("key_sweep", tiles.TileSizes(*WANTED)) in seen
     assert tuning.tuned_tile(trial.slot.gpu, "key_sweep", torch.float16, 64) is None
 
 

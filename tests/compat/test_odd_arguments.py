@@ -8,6 +8,7 @@ import torch
 
 import tilewise.compat
 from tests.compat.flash_helpers import int32, normal, tables
+from tests.support.backends import AUTOMATIC
 from tests.support.odd_values import odd_arguments
 from tilewise.compat import flash_attn as fa
 from tilewise.compat import flash_attn_interface as fa3
@@ -59,6 +60,7 @@ def cases():
         tensors(x=(2, 3, 2, 8)) | turns | {"inplace": True, "seqlen_offsets": starts},
         tensors(x=(6, 2, 8)) | turns | {"inplace": True, "cu_seqlens": offsets, "max_seqlen": 4},
     ]
+    for_kernels = {name: x.to(AUTOMATIC.device) for name, x in seq_first.items()}
     return {
         fa.flash_attn_func: [tensors(**dense, alibi_slopes=(4,))],
         fa.flash_attn_kvpacked_func: [tensors(q=(2, 3, 4, 8), kv=(2, 3, 2, 2, 8))],
@@ -108,8 +110,8 @@ def cases():
         ],
         tutorials.custom_attention_forward: [heads_first],
         tutorials.flash_attention_triton: [tensors(**dict.fromkeys("QKV", (2, 3, 8))) | {"causal": True}],
-        tutorials.call_flash_attention_v1: [seq_first],
-        tutorials.call_flash_attention_v2: [seq_first],
+        tutorials.call_flash_attention_v1: [for_kernels],
+        tutorials.call_flash_attention_v2: [for_kernels],
         tutorials.call_flash_attention_v3: [seq_first | {"use_fp8": True}],
         tutorials.call_flash_decoding: [heads_first | tensors(q=(2, 2, 1, 8))],
         install: [{"force": True}],

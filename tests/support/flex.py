@@ -161,7 +161,7 @@ def _compare_gradients(found, leaves, scores, values, d_out, d_lse, dtype):
         own_limits = torch.finfo(result.dtype)
         allowed = _PROBED_STEPS * squares[name].sqrt() + 1.5 * max(limits.eps, own_limits.eps) * _row_sizes(exact[name])
         # Two loads of one entry may cancel, in the probes too, and leave what a sum in float32 leaves.
-        allowed += 16 * own_limits.tiny * own_limits.eps + 2**-20 * own.norm()
+        allowed += 16 * own_limits.tiny * own_limits.eps + 2**-20 * own.norm().item()
         ratios = (_row_sizes(result.double() - exact[name]) / allowed).nan_to_num(torch.inf)
         assert (ratios <= 1).all(), f"a row of {name} is off by {ratios.max():.3g} times what is allowed"
 

@@ -28,7 +28,7 @@ def append_and_attend(
     tensors: Tensors, options: Options, new: NewTokens, interleaved: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Writes new keys and values to the cache first. If the keys are rotated, so is q."""
-    if needs_operator(tensors + new):
+    if needs_operator((*tensors, *new)):
         append = operators.append
         if torch.compiler.is_dynamo_compiling():
             # It imports the whole compiler.

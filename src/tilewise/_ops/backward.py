@@ -15,7 +15,7 @@ from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors, W
 def gradients(tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool) -> tuple[Any, ...]:
     """Those of q, k, v, bias and sinks. If `saved` was taken over more keys than these, dq is these keys' share."""
     # With create_graph=True the operator is used as well, for the error that it gives when differentiated.
-    if needs_operator(tensors + saved) or torch.is_grad_enabled():
+    if needs_operator((*tensors, *saved)) or torch.is_grad_enabled():
         call = flatten(tensors, options)
         *qkv, d_bias, d_sinks = torch.ops.tilewise.attention_backward(*saved, bias_gradient, *call)
         return (*qkv, d_bias if bias_gradient else None, None if tensors.sinks is None else d_sinks)

@@ -101,7 +101,7 @@ class _Noise:
         self.weights, lse = reference_weights(q, k, **self.options)
         rows = slice(None) if options.get("rows") is None else options["rows"]
         self.q, self.k, self.v, self.lse = q[:, :, rows], k, v, lse[..., None]
-        self.group = q.shape[1] // max(k.shape[1], 1)
+        self.queries, self.group = q.shape[2], q.shape[1] // max(k.shape[1], 1)
         self.scale = abs(q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"])
         self.q_squares = _squared_norms(self.q.double())
         self.k_squares, self.v_squares = (_squared_norms(self._for_each_head(x)) for x in (k, v))
@@ -159,6 +159,8 @@ class _Noise:
             by_row = of_d_scores.sum(3, keepdim=True) + underflow
             if bias.ndim == 0 or bias.shape[-1] == 1:
                 by_row += of_delta
+            if (rows := self.options.get("rows")) is not None:
+                by_row = by_row.new_zeros(*by_row.shape[:2], self.queries, 1).index_copy_(2, rows, by_row)
             squares["dbias"] = by_row.sum_to_size(*bias.shape[:-1], 1)
         if (sinks := self.options.get("sinks")) is not None:
             sink_weights = (sinks[:, None, None] - self.lse).exp().nan_to_num(0)

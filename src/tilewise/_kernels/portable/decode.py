@@ -18,7 +18,7 @@ from tilewise._kernels.portable.parts import COHORT, Cut, count_parts, plan_cut,
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
 from tilewise._kernels.portable.softmax import Running, attend
 from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
-from tilewise._kernels.shared.buffers import outline_of
+from tilewise._kernels.shared.buffers import outline_of, plan_buffer
 from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
@@ -81,6 +81,7 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     rows_per_part = min(config.rows, few * problem.group)
     may_split = cut.room > min(cohort, problem.sequences)
     floats = programs * rows_per_part * (config.v_width + _EXTRA.value)
+    new_partials = plan_buffer([floats], torch.float32, problem.device)
 
     decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
@@ -90,7 +91,7 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     make_ragged, pages = plan_ragged(problem, tensors), plan_pages(tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
-        partials = torch.empty(floats, dtype=torch.float32, device=problem.device) if may_split else stats.base
+        partials = new_partials() if may_split else stats.base
         outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
         source = KeySource(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
         ragged, rule = make_ragged(tensors), make_rule(tensors)

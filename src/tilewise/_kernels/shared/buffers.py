@@ -1,7 +1,7 @@
 """The tensors that a call returns. Real and traced calls allocate them here, so their strides agree."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,20 +23,36 @@ def strides_in_order_of(like: Tensor, width: int) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def allocator(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Callable[..., Tensor]:
-    """Makes new tensors in `like`'s memory order, and keeps no reference to it."""
+def empty_in_order_of(
+    like: Tensor, width: int | None = None, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+) -> Tensor:
     width = like.shape[3] if width is None else width
     shape, strides = (*like.shape[:3], width), strides_in_order_of(like, width)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype or like.dtype, device=like.device)
-
-
-def empty_in_order_of(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    return allocator(like, width, dtype)()
+    return torch.empty_strided(shape, strides, dtype=dtype or like.dtype, device=device or like.device)
 
 
 def outline_of(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """What `allocator` will make, without the memory: for a plan to read strides from."""
-    return allocator(like, width, dtype)(device="meta")
+    return empty_in_order_of(like, width, dtype, "meta")
+
+
+def allocator(like: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
+    """Makes new tensors in `like`'s memory order, and keeps no reference to it."""
+    return plan_memory_for(outline_of(like, width, dtype), like.device)
+
+
+def plan_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    return plan_memory_for(torch.empty(tuple(shape), dtype=dtype, device="meta"), device)
+
+
+def plan_memory_for(outline: Tensor, device: torch.device) -> Callable[[], Tensor]:
+    """Gives an outline memory. On the current GPU it does so as Inductor's code does, in half of the usual time."""
+    shape, strides, dtype, index = tuple(outline.shape), outline.stride(), outline.dtype, device.index
+    anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    current_gpu, on_current_gpu = torch._C._cuda_getDevice, torch._C._dynamo.guards._empty_strided_cuda
+    return lambda: on_current_gpu(shape, strides, dtype) if current_gpu() == index else anywhere()
 
 
 def plan_outputs(problem: Problem, q: Tensor) -> Callable[[], tuple[Tensor, Tensor | None]]:
@@ -44,7 +60,7 @@ def plan_outputs(problem: Problem, q: Tensor) -> Callable[[], tuple[Tensor, Tens
     new_out = allocator(q, problem.v_dim, problem.out_dtype)
     if problem.stat_planes == NO_STATS:
         return lambda: (new_out(), None)
-    new_stats = functools.partial(torch.empty, problem.stats_shape, dtype=problem.stats_dtype, device=problem.device)
+    new_stats = plan_buffer(problem.stats_shape, problem.stats_dtype, problem.device)
     return lambda: (new_out(), new_stats())
 
 

@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise._kernels import Survey
+from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.integers import padded
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.masks import FULL, HIDDEN, NO_MASKS, PARTIAL, Kinds, Masks, MaskTraits, passes_masks
 from tilewise._kernels.shared.versions import given
-from tilewise._kernels.shared.views import View, across, address, plain_strides_of
+from tilewise._kernels.shared.views import View, address, plain_strides_of
 from tilewise._mods.emit import kernel_functions
 from tilewise._mods.program import parse
 from tilewise._problem import BlockLists
@@ -33,12 +34,21 @@ class Grid(NamedTuple):
     key_blocks: Any
 
 
-class Listed(NamedTuple):
-    """The counts and the blocks of one kind, and the room that a list has."""
+class ListLayout(NamedTuple):
+    """The strides of the counts and the blocks of one kind, and the room that a list has."""
 
-    counts: View
-    blocks: View
+    of_counts: Any
+    of_blocks: Any
     room: Any
+
+
+class Listed(NamedTuple):
+    """A BlockMask's lists. It may have none of `full` blocks."""
+
+    lists: BlockLists
+    partial: ListLayout
+    full: Any
+    key_blocks: Any
 
 
 @dataclass(frozen=True)
@@ -57,51 +67,69 @@ def plan_kinds_argument(grid: Grid, block_size: tuple[int, int]) -> Callable[[Te
     return lambda kinds: Kinds(View(kinds, *strides), *block_size)
 
 
-def plan_spread(lists: BlockLists, grid: Grid, device: torch.device) -> Callable[[BlockLists], Tensor]:
-    """The map that a BlockMask's lists stand for."""
-    launch, strides = Launch(spread_kernel, device), [() if x is None else plain_strides_of(x) for x in lists]
-
-    def listed(lists: BlockLists, first: int) -> Listed | None:
-        counts, blocks = lists[first : first + 2]
+def plan_listed(lists: BlockLists, grid: Grid) -> Callable[[BlockLists], Listed]:
+    def layout(counts: Tensor | None, blocks: Tensor | None) -> Any:
         if counts is None or blocks is None:
             return None
-        return Listed(View(counts, *strides[first]), View(blocks, *strides[first + 1]), blocks.shape[3])
+        return ListLayout(plain_strides_of(counts), plain_strides_of(blocks), blocks.shape[3])
 
-    def run(lists: BlockLists) -> Tensor:
-        kinds = torch.empty(tuple(grid), dtype=torch.uint8, device=device)
-        launch(grid.sequences * grid.heads * grid.query_blocks, kinds, listed(lists, 0), listed(lists, 2), grid)
+    partial, full = layout(*lists[:2]), layout(*lists[2:])
+    return lambda lists: Listed(lists, partial, full, grid.key_blocks)
+
+
+def plan_spread(grid: Grid, device: torch.device) -> Callable[[Listed], Tensor]:
+    """The map that a BlockMask's lists stand for."""
+    launch, new_kinds = Launch(spread_kernel, device), plan_buffer(grid, torch.uint8, device)
+
+    def run(listed: Listed) -> Tensor:
+        kinds = new_kinds()
+        launch(grid.sequences * grid.heads * grid.query_blocks, kinds, listed, grid)
         return kinds
 
     return run
 
 
 @triton.jit
-def spread_kernel(kinds: tl.tensor, partial: Listed, full: Listed, grid: Grid) -> None:
+def spread_kernel(kinds: tl.tensor, listed: Listed, grid: Grid) -> None:
     """One program for each block of queries."""
-    program = tl.program_id(0)
-    flat_head, query_block = program // grid.query_blocks, program % grid.query_blocks
-    place, row = (
-        (flat_head // grid.heads, flat_head % grid.heads, query_block),
-        kinds + program.to(tl.int64) * grid.key_blocks,
-    )
-    for first in range(0, grid.key_blocks, _AT_ONCE):
-        blocks = first + tl.arange(0, _AT_ONCE)
-        tl.store(row + blocks, HIDDEN, blocks < grid.key_blocks)
-    _mark(row, partial, place, grid, PARTIAL)
-    if given(full):
-        _mark(row, full, place, grid, FULL)
+    flat_head, query_block = tl.program_id(0) // grid.query_blocks, tl.program_id(0) % grid.query_blocks
+    spread_row(kinds, listed, (flat_head // grid.heads, flat_head % grid.heads, query_block))
 
 
 @triton.jit
-def _mark(row: tl.tensor, listed: Listed, place: tl.tuple, grid: Grid, KIND: tl.constexpr) -> None:
+def spread_row(kinds: tl.tensor, listed: Listed, place: tl.tuple) -> tl.tensor:
+    """Fills this program's row of `kinds` for the block of queries at `place`, and says where the row starts."""
+    lists, key_blocks = listed.lists, listed.key_blocks
+    row = kinds + tl.program_id(0).to(tl.int64) * key_blocks
+    for first in range(0, key_blocks, _AT_ONCE):
+        blocks = first + tl.arange(0, _AT_ONCE)
+        tl.store(row + blocks, HIDDEN, blocks < key_blocks)
+    _mark(row, key_blocks, lists.partial_counts, lists.partial_blocks, listed.partial, place, PARTIAL)
+    if given(listed.full):
+        _mark(row, key_blocks, lists.full_counts, lists.full_blocks, listed.full, place, FULL)
+    return row
+
+
+@triton.jit
+def _mark(
+    row: tl.tensor,
+    key_blocks: tl.tensor,
+    counts: tl.tensor,
+    entries: tl.tensor,
+    layout: ListLayout,
+    place: tl.tuple,
+    KIND: tl.constexpr,
+) -> None:
     """Entries that name no block are passed over."""
-    count = tl.minimum(tl.load(address(listed.counts, place[0], place[1], place[2])), listed.room)
-    entries = address(listed.blocks, place[0], place[1], place[2])
+    for axis in tl.static_range(3):
+        counts += place[axis] * layout.of_counts[axis]
+        entries += place[axis] * layout.of_blocks[axis]
+    count = tl.minimum(tl.load(counts), layout.room)
     tl.debug_barrier()
     for first in range(0, count, _AT_ONCE):
         index = first + tl.arange(0, _AT_ONCE)
-        blocks = tl.load(entries + across(listed.blocks, index), index < count, -1)
-        tl.store(row + blocks, KIND, (blocks >= 0) & (blocks < grid.key_blocks))
+        blocks = tl.load(entries + index * layout.of_blocks[3], index < count, -1)
+        tl.store(row + blocks, KIND, (blocks >= 0) & (blocks < key_blocks))
 
 
 def plan_looking(
@@ -113,10 +141,10 @@ def plan_looking(
         raise ValueError(f"the mask has {math.prod(grid)} blocks, and the limit is 2^31; use a larger BLOCK_SIZE")
     rows, columns = (min(padded(size), _LARGEST_PIECE) for size in block_size)
     sides: dict[str, Any] = {"tile_rows": rows if traits.mask_by_row else 1, "block_columns": columns}
-    piece = _Piece(**vars(traits) | sides, in_words=in_words)
+    piece, new_kinds = _Piece(**vars(traits) | sides, in_words=in_words), plan_buffer(grid, torch.uint8, device)
 
     def run(masks: Masks) -> Tensor:
-        kinds = torch.empty(tuple(grid), dtype=torch.uint8, device=device)
+        kinds = new_kinds()
         launch(math.prod(grid), kinds, masks, grid, block_size, (sizes[2], sizes[3]), piece)
         return kinds
 

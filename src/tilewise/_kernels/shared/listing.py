@@ -13,10 +13,20 @@ import triton
 import triton.language as tl
 
 from tilewise._kernels.shared.band import Band, band_of_keys, band_of_queries, first_seen, last_seen
+from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.extents import Shape, dense_span, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.integers import clamp, quotient
-from tilewise._kernels.shared.kinds import Grid, grid_of, plan_kinds_argument, plan_looking, plan_spread
+from tilewise._kernels.shared.kinds import (
+    Grid,
+    Listed,
+    grid_of,
+    plan_kinds_argument,
+    plan_listed,
+    plan_looking,
+    plan_spread,
+    spread_row,
+)
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.masks import (
     FULL,
@@ -31,6 +41,7 @@ from tilewise._kernels.shared.masks import (
     passes_masks,
     words_of,
 )
+from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import Stride, View, address, strides_of, varies_by_row
 from tilewise._kernels.shared.walks import (
     LIST_EXTRA,
@@ -98,16 +109,17 @@ def plan_masks(
     pieces = patch.tile_rows // min(patch.tile_rows, _ROWS_AT_ONCE.value)
     programs_per_list = min(triton.cdiv(enough, count), capacity * pieces) if with_bits else 1
     list_words = triton.cdiv(count * (capacity + LIST_EXTRA.value), 64) * 64
-    words = list_words + with_bits * sequences * heads * words_per_head
+    new_lists = plan_buffer([list_words + with_bits * sequences * heads * words_per_head], torch.int32, problem.device)
     first_bit_word = Stride(list_words) if with_bits else None
-    device, shape, launch = problem.device, shape_of(problem), Launch(list_kernel, problem.device)
+    shape, launch, programs = shape_of(problem), Launch(list_kernel, problem.device), count * programs_per_list
+    make_kinds = source.plan_kinds(programs if grid.heads_together == 1 else None)
     traits = source.traits if with_bits else MaskTraits(**asdict(patch))
 
     def make(tensors: Tensors) -> Masks:
         own = source.masks(tensors)
-        lists = Lists(torch.empty(words, dtype=torch.int32, device=device), capacity, *strides)
-        masks = Masks(own.dense, own.kinds, own.reads, lists, first_bit_word)
-        launch(count * programs_per_list, masks, source.kinds(own), grid, shape, programs_per_list, traits)
+        (kinds, unspread), lists = make_kinds(tensors, own), Lists(new_lists(), capacity, *strides)
+        masks = Masks(own.dense, kinds, own.reads, lists, first_bit_word)
+        launch(programs, masks, unspread, grid, shape, programs_per_list, traits)
         return Masks(None, None, None, lists, first_bit_word) if with_bits else masks
 
     return PlannedMasks(make, MaskTraits(**asdict(patch)) if with_bits else source.traits, True, heads > 1)
@@ -117,11 +129,18 @@ def _has_room_for_bits(words: int, q: torch.Tensor) -> bool:
     return 4 * words <= max(_BYTES_FOR_BITS, q.nbytes)
 
 
+# Gives the map, or room for it and the lists from which the list kernel is to fill it.
+_MakeKinds = Callable[[Tensors, Masks], tuple[Kinds, Listed | None]]
+
+
 class _Source(NamedTuple):
-    """A call's own mask. `distinct` counts the sequences and the heads that differ in any pair, not just in kinds."""
+    """A call's own mask. `distinct` counts the sequences and the heads that differ in any pair, not just in kinds.
+
+    `plan_kinds` takes the count of the list kernel's programs, or None if one serves several heads.
+    """
 
     masks: Callable[[Tensors], Masks]
-    kinds: Callable[[Masks], Kinds]
+    plan_kinds: Callable[[int | None], _MakeKinds]
     grid: Grid
     distinct: tuple[int, int]
     traits: MaskTraits
@@ -134,16 +153,18 @@ def _dense_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
     sizes = [size if stride else 1 for size, stride in zip(mask.shape[:3], strides, strict=False)] + [problem.k_length]
     queries, keys = (patch.block_columns, patch.tile_rows) if patch.by_keys else (patch.tile_rows, patch.block_columns)
     block_size = (queries if traits.mask_by_row else UNLIMITED, keys)
-    grid, look = (
-        grid_of(sizes, block_size),
-        plan_looking(sizes, block_size, traits, problem.device, in_words=strides[3] is None),
-    )
+    # Triton 3.6 cannot compile the words of a single row.
+    in_words = strides[3] is None and traits.mask_by_row
+    grid, look = grid_of(sizes, block_size), plan_looking(sizes, block_size, traits, problem.device, in_words)
     argument = plan_kinds_argument(grid, block_size)
 
     def masks(tensors: Tensors) -> Masks:
         return Masks(View(tensors.mask, *strides), None, None, None, None)
 
-    return _Source(masks, lambda masks: argument(look(masks)), grid, (grid.sequences, grid.heads), traits)
+    def kinds(tensors: Tensors, masks: Masks) -> tuple[Kinds, None]:
+        return argument(look(masks)), None
+
+    return _Source(masks, lambda programs: kinds, grid, (grid.sequences, grid.heads), traits)
 
 
 def _block_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
@@ -153,7 +174,7 @@ def _block_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
     read = frozenset() if program is None else parse(program)[-1].varies
     listed = [max(x.shape[axis] for x in captured.lists if x is not None) for axis in range(2)]
     grid = grid_of((*map(min, listed, problem.pairs_shape), *problem.pairs_shape[2:]), block_size)
-    spread, argument = plan_spread(captured.lists, grid, problem.device), plan_kinds_argument(grid, block_size)
+    as_listed, argument = plan_listed(captured.lists, grid), plan_kinds_argument(grid, block_size)
     traits = MaskTraits(
         **asdict(patch),
         has_masks=True,
@@ -162,12 +183,24 @@ def _block_source(problem: Problem, tensors: Tensors, patch: Patch) -> _Source:
     )
 
     def masks(tensors: Tensors) -> Masks:
-        assert tensors.captured is not None and tensors.captured.lists is not None
-        reads = functions and functions.arguments(tensors.captured.by_mask)
-        return Masks(None, argument(spread(tensors.captured.lists)), reads, None, None)
+        assert tensors.captured is not None
+        return Masks(None, None, functions and functions.arguments(tensors.captured.by_mask), None, None)
+
+    def plan_kinds(programs: int | None) -> _MakeKinds:
+        """Where a tile is one block of queries, each program spreads a row for itself, which spares a launch."""
+        by_programs = programs is not None and not patch.by_keys and patch.tile_rows == block_size[0]
+        new_rows = plan_buffer([programs or 0, grid.key_blocks], torch.uint8, problem.device)
+        spread = plan_spread(grid, problem.device)
+
+        def kinds(tensors: Tensors, masks: Masks) -> tuple[Kinds, Listed | None]:
+            assert tensors.captured is not None and tensors.captured.lists is not None
+            listed = as_listed(tensors.captured.lists)
+            return (argument(new_rows()), listed) if by_programs else (argument(spread(listed)), None)
+
+        return kinds
 
     distinct = problem.sequences if "b" in read else grid.sequences, problem.heads if "h" in read else grid.heads
-    return _Source(masks, lambda masks: masks.kinds, grid, distinct, traits)
+    return _Source(masks, plan_kinds, grid, distinct, traits)
 
 
 class _Tile(NamedTuple):
@@ -190,12 +223,20 @@ def _tile_of_list(number: tl.tensor, grid: ListGrid, shape: Shape, patch: tl.con
 
 @triton.jit
 def list_kernel(
-    masks: Masks, kinds: Kinds, grid: ListGrid, shape: Shape, programs_per_list: tl.tensor, traits: tl.constexpr
+    masks: Masks, unspread: Listed, grid: ListGrid, shape: Shape, programs_per_list: tl.tensor, traits: tl.constexpr
 ) -> None:
-    """The programs that share a list's bits each write the same list first, which spares a launch."""
+    """The programs that share a list's bits each write the same list first, which spares a launch.
+
+    Without bits a list has one program, so the rows that they spread make up the map that the attention kernel reads.
+    """
     number = tl.program_id(0) // programs_per_list
     tile = _tile_of_list(number, grid, shape, traits)
-    walk = _write_list(masks.lists, number, tile, kinds, grid, traits)
+    if given(unspread):
+        row = spread_row(masks.kinds.view.base, unspread, (tile.sequence, tile.head, number % grid.tiles))
+        kinds = Kinds(View(row, 0, 0, 0, None), masks.kinds.queries, masks.kinds.keys)
+        masks = Masks(None, kinds, masks.reads, masks.lists, masks.bits)
+        tl.debug_barrier()
+    walk = _write_list(masks.lists, number, tile, masks.kinds, grid, traits)
     if masks.bits is not None:
         tl.debug_barrier()
         ROWS: tl.constexpr = min(traits.tile_rows, _ROWS_AT_ONCE)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise._kernels.shared.buffers import allocator, outline_of
+from tilewise._kernels.shared.buffers import allocator, outline_of, plan_buffer
 from tilewise._kernels.shared.integers import padded
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import load_rows, run_of_rows, store_rows
@@ -73,9 +73,10 @@ def plan_deltas(saved: Saved, cleared: Tensor | None = None) -> Callable[[Saved,
         *map(strides_of, (saved.out, saved.d_out)),
     )
     cleared_strides, cleared_tile = ((), None) if cleared is None else (strides_of(cleared), row_tiles(cleared)[2])
+    new_deltas = plan_buffer(saved.out.shape[:3], torch.float32, saved.out.device)
 
     def run(saved: Saved, cleared: Tensor | None) -> Tensor:
-        deltas = torch.empty(saved.out.shape[:3], dtype=torch.float32, device=saved.out.device)
+        deltas = new_deltas()
         views = (
             View(saved.out, *out_strides),
             View(saved.d_out, *d_out_strides),

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.extents import Shape, Span, dense_span, plain_span, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.integers import clamp, quotient
@@ -77,9 +78,10 @@ def plan_schedule(
     launch, shape, ragged = Launch(table_kernel, problem.device), shape_of(problem), plan_ragged(problem, tensors)
 
     size = (entries + 1) * (_CACHED_FIELDS if problem.cached else _PLAIN_FIELDS).value
+    new_table = plan_buffer([size], torch.int32, problem.device)
 
     def make(tensors: Tensors) -> Schedule:
-        table = torch.empty(size, dtype=torch.int32, device=problem.device)
+        table = new_table()
         launch(1, table, entries, shape, ragged(tensors), few, tiling)
         return Schedule(table, *rest)
 

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tilewise._kernels.shared.buffers import allocator
+from tilewise._kernels.shared.buffers import allocator, outline_of, plan_memory_for
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._problem import Problem, Tensors
@@ -25,17 +25,15 @@ class KeyGradients:
         divisors = [cut for cut in range(1, problem.group + 1) if problem.group % cut == 0]
         self._cut = next((cut for cut in divisors if tiles * cut >= enough and not heads_apart), problem.group)
         self.shares = problem.kv_heads * self._cut
-        self._finals = self._buffers = [allocator(tensors.k), allocator(tensors.v)]
+        self._finals = [allocator(tensors.k), allocator(tensors.v)]
+        outlines = [outline_of(tensors.k), outline_of(tensors.v)]
         if self._cut > 1:
             shapes = [(x.shape[0], self.shares, *x.shape[2:]) for x in (tensors.k, tensors.v)]
             outlines = [torch.empty(shape, dtype=problem.out_dtype, device="meta") for shape in shapes]
-            self._buffers = [allocator(outline) for outline in outlines]
-        self._device = problem.device
-        self._strides = [strides_of(allocate(device="meta")) for allocate in self._buffers]
+        self._buffers = [(plan_memory_for(outline, problem.device), strides_of(outline)) for outline in outlines]
 
     def allocate(self) -> list[View]:
-        pairs = zip(self._buffers, self._strides, strict=True)
-        return [View(allocate(device=self._device), *strides) for allocate, strides in pairs]
+        return [View(allocate(), *strides) for allocate, strides in self._buffers]
 
     def finish(self, dk: View, dv: View) -> tuple[Tensor, Tensor]:
         if self._cut == 1:

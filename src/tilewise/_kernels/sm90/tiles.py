@@ -59,13 +59,19 @@ FORWARD_FP8 = {
 # For masks, a bias and a user's function: two warpgroups match a block mask's 128 rows, and have registers to spare.
 FORWARD_PAIRWISE = {
     64: QuerySizes(2, 128, 4, 4, 2, overlap=True),
-    96: FORWARD[128],
-    128: FORWARD[128],
+    # The baton gains 1 to 3% here.
+    96: FORWARD[128]._replace(baton=True),
+    128: FORWARD[128]._replace(baton=True),
     192: FORWARD[256],
     256: FORWARD[256],
 }
 # A staged bias has a slot beside each of the keys'.
-FORWARD_WITH_BIAS = {**FORWARD_PAIRWISE, 64: QuerySizes(2, 128, 3, 2, overlap=True)}
+FORWARD_WITH_BIAS = {
+    **FORWARD_PAIRWISE,
+    64: QuerySizes(2, 128, 3, 2, overlap=True),
+    96: FORWARD[128],
+    128: FORWARD[128],
+}
 # Up to head dim 64, the short kernel is the faster one while a query sees no more keys than this. At head dim 128 it
 # is 6 to 36% slower than the persistent one, and with blocks of 128 keys or a third slot up to 23% slower.
 SHORT, SHORT_KEYS = QuerySizes(1, 64, 2, 2), 640

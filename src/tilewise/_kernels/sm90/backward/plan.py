@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewise._kernels import Backward
 from tilewise._kernels.gluon.descriptors import Descriptor, Geometry
 from tilewise._kernels.gluon.tickets import ticket_counter
-from tilewise._kernels.shared.buffers import allocator, outline_of
+from tilewise._kernels.shared.buffers import allocator, outline_of, plan_memory_for
 from tilewise._kernels.shared.extents import shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.integers import table_width
@@ -56,8 +56,8 @@ def plan_sweeps(problem: Problem, tensors: Tensors, saved: Saved) -> Backward:
 
         return run_apart
 
-    allocate_sum = allocator(tensors.q, problem.qk_dim + -problem.qk_dim % SHUFFLED_RUN.value, torch.float32)
-    sum_outline = allocate_sum(device="meta")
+    sum_outline = outline_of(tensors.q, problem.qk_dim + -problem.qk_dim % SHUFFLED_RUN.value, torch.float32)
+    allocate_sum = plan_memory_for(sum_outline, problem.device)
     make_deltas, fused_sweep = plan_deltas(saved, sum_outline), _plan_key_sweep(problem, tensors, saved, sum_outline)
     cast = plan_cast(sum_outline, outline_of(tensors.q), problem.device, shuffled=True)
 
