@@ -79,16 +79,20 @@ class FunctionMask:
             return self._full
         batch, _, queries, keys = self.shape
         options = {"allow_is_causal_skip": False, "use_vmap": self.use_vmap, "device": self.device}
-        full: Tensor = masking_utils.sdpa_mask(batch, queries, keys, mask_function=self.function, **options)
-        if self.outline.causal and not self.outline.dropped and not is_tracing(full):
-            setattr(full, UNPADDED_CAUSAL, self.outline)
+        full = self._outlined(masking_utils.sdpa_mask(batch, queries, keys, mask_function=self.function, **options))
         if may_remember():
             self._full = full
         return full
 
+    def _outlined(self, full: Tensor) -> Tensor:
+        if self.outline.causal and not self.outline.dropped and not is_tracing(full):
+            setattr(full, UNPADDED_CAUSAL, self.outline)
+        return full
+
     def as_tensor(self) -> Tensor:
         if self.read is None:
-            self.read = self.full()
+            # The full mask may repeat one row by a stride of 0, and could then not be edited.
+            self.read = self._outlined(self.full().contiguous())
         return self.read
 
     def dim(self) -> int:
