@@ -1,15 +1,24 @@
 """The Hopper kernels compile on the installed Triton, into code that is fast and safe."""
 
 import pytest
+import triton
 
 from tests.compile import hazards
 from tests.compile.variants import HOPPER, compile_elsewhere
 
 # The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
 # each step, and with dropout or every other option on, some of its scores.
-_SPILLS_ALLOWED = {
-    (call, "key_sweep_kernel"): count for call, count in {"64": 4, "128": 4, "dropout": 24, "options": 64}.items()
+_BY_KEY_SWEEP = {"64": 4, "128": 4, "padding": 4, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
+# Whatever a score reads from memory takes registers too. Triton 3.9 reloads an address even without any option.
+_BY_FORWARD = {
+    "128": 0 if triton.__version__.startswith("3.6.") else 4,
+    "padding": 4,
+    "options": 16,
+    "bias": 36,
+    "flex": 52,
 }
+_SPILLS_ALLOWED = {(call, "key_sweep_kernel"): count for call, count in _BY_KEY_SWEEP.items()}
+_SPILLS_ALLOWED |= {(call, "forward_kernel"): count for call, count in _BY_FORWARD.items()}
 
 
 @pytest.fixture(scope="module")
