@@ -51,7 +51,8 @@ def plan_memory_for(outline: Tensor, device: torch.device) -> Callable[[], Tenso
     anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return anywhere
-    current_gpu, on_current_gpu = torch._C._cuda_getDevice, torch._C._dynamo.guards._empty_strided_cuda
+    current_gpu = torch._C._cuda_getDevice
+    on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return lambda: on_current_gpu(shape, strides, dtype) if current_gpu() == index else anywhere()
 
 
