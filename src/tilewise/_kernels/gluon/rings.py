@@ -78,18 +78,18 @@ def slot_of(ring: Ring) -> gl.tensor:
 
 
 @gluon.jit
-def phase_of(ring: Ring) -> gl.tensor:
+def _phase_of(ring: Ring) -> gl.tensor:
     return (ring.turn.to(gl.uint32) // ring.full.shape[0]).to(gl.int32) & 1
 
 
 @gluon.jit
 def await_empty(ring: Ring) -> None:
-    mbarrier.wait(ring.empty.index(slot_of(ring)), phase_of(ring) ^ 1)
+    mbarrier.wait(ring.empty.index(slot_of(ring)), _phase_of(ring) ^ 1)
 
 
 @gluon.jit
 def await_full(ring: Ring) -> None:
-    mbarrier.wait(ring.full.index(slot_of(ring)), phase_of(ring))
+    mbarrier.wait(ring.full.index(slot_of(ring)), _phase_of(ring))
 
 
 @gluon.jit

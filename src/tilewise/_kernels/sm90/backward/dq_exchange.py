@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
 
-from tilewise._kernels.gluon import ptx
 from tilewise._kernels.gluon.descriptors import Port, query_origin
-from tilewise._kernels.gluon.rings import Ring, as_matrix, phase_of, slot_of, tile_buffers, unreleased_ring
+from tilewise._kernels.gluon.rings import Ring, as_matrix, await_full, slot_of, tile_buffers, unreleased_ring
 from tilewise._kernels.shared.extents import Span
 from tilewise._kernels.shared.rowwise import shuffle_columns
 from tilewise._kernels.shared.versions import tma_add
@@ -49,15 +48,9 @@ def share(ring: Ring, d_products: gl.tensor, HALF: gl.constexpr) -> None:
 
 
 @gluon.jit
-def place_of(ring: Ring) -> tuple:
-    """The slot and the phase for `start`. Worked out there, they hold up the product before it."""
-    return ptx.pin_index(slot_of(ring)), ptx.pin_index(phase_of(ring))
-
-
-@gluon.jit
-def start(ring: Ring, place: gl.tuple, keys: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.base_value:
-    mbarrier.wait(ring.full.index(place[0]), place[1])
-    d_products = ring.slots.index(ptx.pin_index(place[0]))
+def start(ring: Ring, keys: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.base_value:
+    await_full(ring)
+    d_products = ring.slots.index(slot_of(ring))
     if d_products.shape[1] > HALF_SIDE:
         d_products = d_products.slice(HALF * HALF_SIDE, HALF_SIDE, dim=1)
     else:

@@ -92,7 +92,6 @@ def take_step(
     pending_products = _start_products(step, sweep, HALF, config)
     if MAKES_DK:
         pending_d_weights = _start_d_weights(d_out, step, sweep, HALF, config)
-    place = None if behind is None else dq_exchange.place_of(alongside(sweep.exchange.ring, behind.ring))
     weights, slope = _await_weights(pending_products, fetched, rows, step, sweep.stream, rule, MAKES_DK, config)
     kept = 1.0
     if rule.dropout is not None:
@@ -104,7 +103,7 @@ def take_step(
     if MAKES_DV:
         weights = as_operand(weights * kept, dv, d_out.dtype)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
-    pending_dq = None if behind is None else start_dq(place, step, sweep, HALF)
+    pending_dq = None if behind is None else start_dq(behind, step, sweep, HALF)
     if MAKES_DK:
         queries = as_matrix(sweep.stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
         pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
@@ -123,8 +122,10 @@ def take_step(
 
 
 @gluon.jit
-def start_dq(place: gl.tuple, during: Step, sweep: Sweep, HALF: gl.constexpr) -> gl.base_value:
-    return dq_exchange.start(sweep.exchange.ring, place, _held(sweep.held.k, during), HALF)
+def start_dq(of: Step, during: Step, sweep: Sweep, HALF: gl.constexpr) -> gl.base_value:
+    ring = sweep.exchange.ring
+    ring = Ring(ring.slots, ring.full, ring.empty, ptx.pin_index(of.ring.turn))
+    return dq_exchange.start(ring, _held(sweep.held.k, during), HALF)
 
 
 @gluon.jit
