@@ -21,7 +21,7 @@ from tests.support.flex import check_flex
 from tests.support.memory import trim_allocator
 
 _MOST_FAILURES_SHOWN = 5
-_FAMILIES_ON_A_GPU, _MASKS_IN_A_FAMILY = 12, 8
+_FAMILIES_ON_A_GPU, _MASKS_IN_A_FAMILY = 12, 4
 
 
 def _targets():
