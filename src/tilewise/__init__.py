@@ -9,6 +9,7 @@ from tilewise._api.fp8 import quantize_fp8
 from tilewise._api.merge import merge_attention
 from tilewise._api.sdpa import scaled_dot_product_attention
 from tilewise._api.varlen import varlen_attention
+from tilewise._api.write import write_cache
 from tilewise.compat._replace_sdpa import replace_sdpa
 
 __version__ = "0.1.0"
@@ -25,4 +26,5 @@ __all__ = [
     "replace_sdpa",
     "scaled_dot_product_attention",
     "varlen_attention",
+    "write_cache",
 ]

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from tilewise._checks import check_new_tokens, describe
+from tilewise._checks.serving import check_writes
 from tilewise._choice import choose
-from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, Survey, table
+from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, Survey, WriteSlots, table
 from tilewise._kernels.shared import empty
 from tilewise._kernels.table import Job
-from tilewise._problem import NewTokens, Options, Saved, Tensors, Wanted
+from tilewise._problem import NewTokens, Options, Saved, Tensors, Wanted, Write
 
 _MAX_PLANS = 2048
 
@@ -34,6 +35,14 @@ def backward(tensors: Tensors, options: Options, saved: Saved, wanted: Wanted) -
 def append(tensors: Tensors, options: Options, new: NewTokens, interleaved: bool) -> Append:
     key = ("append", options, _call_signature(tensors), _signature(new), interleaved)
     return _plans.get(key) or _keep(key, _plan_append(tensors, options, new, interleaved))
+
+
+def writer(writes: Sequence[Write], slots: Tensor) -> WriteSlots:
+    key = ("write", _signature((slots, *writes[0], *(writes[1] if len(writes) > 1 else ()))))
+    if (plan := _plans.get(key)) is None:
+        check_writes(writes, slots)
+        plan = _keep(key, table.write_planner(writes)(writes, slots))
+    return plan
 
 
 def quantizer(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) -> Quantize:

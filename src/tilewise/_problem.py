@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_DIM = 512
+# The widest key of a cache or of a call with indices. Latent attention has 512 columns of values and 64 rotary ones.
+MAX_LATENT_DIM = 576
+MAX_DRAFTS = 4096
 MAX_LENGTH = 1 << 29
 # A window side with no limit. With MAX_LENGTH, it keeps a position plus a window inside 32 bits.
 UNLIMITED = 1 << 30
@@ -60,10 +63,14 @@ class Functions(NamedTuple):
 
 
 NO_FUNCTIONS = Functions(None, None, None, False)
+ONLY_MAX_SCORES = Functions(None, None, None, True)
 
 
 class Tensors(NamedTuple):
-    """The tensors of one call. q, k and v are (batch, heads, seq, dim); a packed tensor has a batch of one."""
+    """The tensors of one call. q, k and v are (batch, heads, seq, dim); a packed tensor has a batch of one.
+
+    `qv` is shaped like the output, and makes a score q·k + qv·v. Only the adapters give it.
+    """
 
     q: Tensor
     k: Tensor
@@ -82,6 +89,9 @@ class Tensors(NamedTuple):
     q_scale: Tensor | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    qv: Tensor | None = None
+    indices: Tensor | None = None
+    parents: Tensor | None = None
     captured: Captured | None = None
 
 
@@ -112,6 +122,14 @@ class NewTokens(NamedTuple):
     v: Tensor
     cos: Tensor | None
     sin: Tensor | None
+
+
+class Write(NamedTuple):
+    """(tokens, kv_heads, dim) on their way into a cache by slot. A `scale` of three axes is written, not read."""
+
+    tokens: Tensor
+    cache: Tensor
+    scale: Tensor | None
 
 
 class Saved(NamedTuple):
@@ -151,7 +169,8 @@ class Problem:
     In a sequence of `n` queries and `m` keys, query `i` lies on the diagonal at key `i + m - n`, and sees from `left`
     keys before it to `right` keys after it. `q_length` and `k_length` bound `n` and `m`: they are the token count of
     a packed tensor, and the capacity of a cache. With `chunk`, a sequence's keys are cut into runs of that many, and a
-    query sees only the run in which its diagonal lies.
+    query sees only the run in which its diagonal lies. `values_in_keys` is set by a route that has found v to be the
+    first columns of k, which no signature tells.
     """
 
     device: torch.device
@@ -178,6 +197,7 @@ class Problem:
     splits: int | None
     chunk: int | None
     functions: Functions
+    values_in_keys: bool = False
 
     @property
     def group(self) -> int:
@@ -188,6 +208,11 @@ class Problem:
     def ragged(self) -> bool:
         """Whether each sequence has lengths of its own, known only on the device."""
         return self.packed or self.cached
+
+    @property
+    def front(self) -> int:
+        """The first columns of a latent key, which are multiplied apart from the rest."""
+        return MAX_HEAD_DIM if self.qk_dim > MAX_HEAD_DIM else 0
 
     @property
     def pairs_shape(self) -> tuple[int, int, int, int]:
@@ -207,3 +232,8 @@ def scale_grid(scale: Tensor, sequences: int, heads: int, length: int) -> Tensor
     """An FP8 scale of any accepted shape as a (sequences, heads, blocks) view."""
     by_block = scale if scale.ndim == 3 else scale[..., None]
     return by_block.expand(sequences, heads, -(-length // SCALE_BLOCK))
+
+
+def token_scales(scale: Tensor | None, cached: bool) -> Tensor | None:
+    """A cache's FP8 scale, if it has one for each token: the cache's first three axes, and any for column groups."""
+    return scale if cached and scale is not None and scale.ndim >= 3 else None

@@ -36,6 +36,11 @@ CACHED |= {"rotary": (ones(8, 4), ones(8, 4)), "cache_rows": ints(1, 0), "left_p
 PAGED = TOKENS | dict.fromkeys(["k_cache", "v_cache"], ones(4, 2, 2, 16, dtype=E4M3))
 PAGED |= {"cache_lengths": 2, "block_table": ints(0, 1, 2, 3).view(2, 2), "k_scale": ones(2), "v_scale": 2.0}
 PAGED |= {"chunk": 2}
+CHOSEN = qkv() | {"indices": torch.zeros(2, 2, 4, 3, dtype=torch.int32), "out": ones(2, 4, 4, 16)}
+DRAFTS = {"q": ones(2, 4, 2, 16), "cache_lengths": 4, "parents": ints(-1, 0)[None], "k_scale": ones(2, 2, 8)}
+DRAFTS |= dict.fromkeys(["k_cache", "v_cache"], ones(2, 2, 8, 16, dtype=E4M3))
+WRITE = {name: PAGED[name] for name in ("k", "v", "k_cache", "v_cache", "k_scale")}
+WRITE |= {"slots": ints(0, -1, 5), "v_scale": ones(4, 2, 2)}
 AS_TORCH = qkv(names=("query", "key", "value")) | {"enable_gqa": True}
 SDPA = AS_TORCH | {"attn_mask": ones(4, 4)}
 BLOCKS = {"mask_mod": causal, "B": 2, "H": 4, "Q_LEN": 4, "KV_LEN": 4, "device": "cpu", "BLOCK_SIZE": (128, 128)}
@@ -51,6 +56,9 @@ CALLS = {
     "packed": (tilewise.varlen_attention, PACKED, True),
     "cached": (tilewise.cached_attention, CACHED, True),
     "paged": (tilewise.cached_attention, PAGED, False),
+    "chosen": (tilewise.attention, CHOSEN, False),
+    "drafts": (tilewise.cached_attention, DRAFTS, False),
+    "write": (tilewise.write_cache, WRITE, True),
     "explain dense": (tilewise.explain, DENSE | {"backend": "torch"}, False),
     "explain packed": (tilewise.explain, PACKED, False),
     "explain paged": (tilewise.explain, PAGED, False),

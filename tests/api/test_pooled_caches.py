@@ -56,6 +56,16 @@ def test_one_compiled_step_serves_every_layer(layout, compiler, dynamic):
         assert_same_bits(pool, eager_pool)
 
 
+def test_a_latent_cache_is_its_own_values():
+    def step(q, k, cache):
+        return tilewise.cached_attention(q, cache, cache[..., :512], 5, k=k, v=k[..., :512])
+
+    (q, k, _), pool = AUTOMATIC.qkv(1, kv_heads=1, dim=576), AUTOMATIC.normal(2, 1, 1, 16, 576)
+    eager_pool = pool.clone()
+    assert_same_bits(torch.compile(step, fullgraph=True)(q, k, pool[1]), step(q, k, eager_pool[1]))
+    assert_same_bits(pool, eager_pool)
+
+
 class _Layer(torch.nn.Module):
     def forward(self, tokens, layer):
         return _cut_from_layer(tokens, layer)

@@ -57,6 +57,19 @@ def cached(queries, dim, *, backend, dtype=torch.bfloat16, cache_dtype=None, pag
     tilewise.cached_attention(q, cache, cache.clone(), _zeros(2, dtype=torch.int32), backend=backend, **options)
 
 
+def serving():
+    """Latent decoding of a tree from FP8 pages that were written by slot, and training on chosen latent keys."""
+    q, cache, scales = _zeros(2, 16, 2, 576), _zeros(4, 1, 64, 576, dtype=FP8), torch.ones(4, 1, 64)
+    pairs = _zeros(2, 2, dtype=torch.int32)
+    tilewise.write_cache(_zeros(2, 1, 576), None, cache, None, pairs[0], k_scale=scales)
+    options = {"block_table": pairs, "parents": pairs, "k_scale": scales, "v_scale": scales}
+    tilewise.cached_attention(q, cache, cache[..., :512], pairs[0], **options)
+    k = _zeros(2, 1, 64, 576)
+    tilewise.attention(
+        q.requires_grad_(), k, k[..., :512], indices=_zeros(2, 1, 2, 64, dtype=torch.int32)
+    ).sum().backward()
+
+
 HOPPER = {
     "64": lambda: dense(64, backend="hopper", train=True),
     "128": lambda: dense(128, backend="hopper", train=True),
@@ -83,6 +96,7 @@ PORTABLE = {
     "flex": lambda: flex(64, backend="triton"),
     "flex decode": lambda: flex(64, backend="triton", queries=1),
     "fp8": lambda: dense(128, backend="triton", precision="fp8"),
+    "serving": serving,
     "fp8 pages": lambda: cached(1, 128, backend="triton", cache_dtype=FP8, page_size=16),
 }
 

@@ -8,7 +8,7 @@ import torch
 import tilewise
 from tests.support.caches import check_cached, filled_cache, paged, rotary_tables
 from tests.support.fp8 import E4M3, check_fp8, check_quantize
-from tests.support.memory import dirty_allocator
+from tests.support.memory import dirty_allocator, poisoned
 from tests.support.oracle import check_dense, check_packed, compare, results_of
 from tilewise._problem import SCALE_BLOCK
 from tilewise._reference import reference_attention
@@ -26,6 +26,10 @@ def dense_case(draw, family, backend):
         options["mask"] = draw.mask(queries, keys)
     if "bias" in family:
         options["bias"] = draw.bias(queries, keys)
+    if "indices" in family:
+        options["indices"] = draw.chosen(*draw.broadcast_shape(*k.shape[:2], queries), keys=keys)
+    if "latent" in family:
+        v = k[..., : v.shape[3]]
     assert tilewise.explain(q, k, v, **options, backend=backend.name).backend == backend.name
     d_out = draw.place(draw.normal(*q.shape[:3], v.shape[3])) if "gradient" in family else None
     check_dense(backend, q, k, v, backward=d_out is not None, d_out=d_out, through_lse=draw.chance(0.3), **options)
@@ -50,6 +54,8 @@ def packed_case(draw, family, backend):
 def cached_case(draw, family, backend):
     page_size, sequences, options = family.page_size or 1, draw.sequences, draw.score_options()
     counts = [max(draw.queries(), 1)] * sequences
+    if "tree" in family:
+        counts = [draw.length(1, most=min(draw.longest, 150))] * sequences
     if "packed" in family:
         counts = [draw.random.choice([0, 1, 1, 3, draw.length()]) for _ in counts]
         options["q_offsets"] = draw.indices([0, *itertools.accumulate(counts)])
@@ -71,16 +77,31 @@ def cached_case(draw, family, backend):
         *caches, table = paged(*caches, page_size)
         options["block_table"] = draw.place(table, unaligned=True)
     caches = [draw.place(cache) for cache in caches]
-    if "fp8" in family:
-        for name in ("k_scale", "v_scale"):
+    if "latent" in family:
+        caches[1] = caches[0][..., : family.dims[1]]
+    for name, cache in zip(("k_scale", "v_scale"), caches, strict=True):
+        if "token-scales" in family:
+            scales = 2 ** torch.empty(cache.shape[:3], device=backend.device).uniform_(-6, 1)
+            options[name] = draw.place(scales.masked_fill(cache[..., 0].float().isnan(), torch.nan), unaligned=True)
+        elif "fp8" in family:
             options[name] = draw.uniform(draw.broadcast_shape(sequences, draw.kv_heads), 0.25, 1.5)
+    if "latent" in family and "fp8" in family:
+        options["v_scale"] = options["k_scale"]
 
     if "packed" in family:
         q, k, v = (draw.place(_packed(x)) for x in draw.qkv(sum(counts), sum(counts), 1))
     else:
         q, k, v = map(draw.place, draw.qkv(counts[0], counts[0], sequences))
     if "append" in family:
-        options |= {"k": k, "v": v}
+        options |= {"k": k, "v": k[..., : family.dims[1]] if "latent" in family else v}
+    if "indices" in family:
+        rows = (len(q), draw.kv_heads) if "packed" in family else (sequences, draw.kv_heads, counts[0])
+        options["indices"] = draw.chosen(*rows, keys=capacity)
+    if "tree" in family:
+        options |= {"parents": draw.parents(counts[0]), "causal": True}
+    if draw.chance(0.3):
+        out = poisoned((*q.shape[:-1], family.dims[1]), q.dtype, q.device)
+        options["out"] = draw.place(out) if draw.chance(0.5) else out
     if "append" in family and "rotary" in family:
         pairs = family.dims[0] // 2 if "interleaved" not in family else max(family.dims[0] // 4, 1)
         # With 8 bits in the tables the products are exact, so a rotated query rounds as it does in float64.
@@ -91,7 +112,7 @@ def cached_case(draw, family, backend):
         options["splits"] = draw.random.choice([None, None, 1, 2, 7, 64])
     options["batch_invariant"] = draw.chance(0.2)
     check_cached(backend, q, *caches, draw.indices([lengths[row] for row in chosen]), **options)
-    draw.bands.assert_intact(*caches)
+    draw.bands.assert_intact(*caches, options.get("out"))
 
 
 def fp8_case(draw, family, backend):

@@ -16,6 +16,8 @@ class Draws:
         many = self.chance(0.5)
         on_gpu = backend.device.type == "cuda"
         self.longest = (300 if many else 1400) if on_gpu else (40 if many else 150) if backend.simulated else 280
+        # Each of these costs a program for each query, or has wide rows.
+        self.longest //= 4 if "indices" in family or max(family.dims) > 512 else 1
         self.sequences = random.randint(1, (7 if many else 2) if on_gpu else 1 + many + (not backend.simulated))
         self.kv_heads = random.randint(1, (5 if many else 2) if on_gpu else 1 + (not backend.simulated))
         self.heads = self.kv_heads * random.choice([1, 1, 2, 3, 4] if not backend.simulated else [1, 1, 2, 3])
@@ -71,6 +73,25 @@ class Draws:
 
     def indices(self, values):
         return self.bands.place(self.backend.indices(values), misalign=self.random.randrange(4))
+
+    def chosen(self, *shape, keys):
+        """With repeats, and with entries on both sides of the keys."""
+        count = self.random.choice([0, 1, 5, self.length(), self.length()])
+        values = torch.randint(-2, keys + 3, (*shape, count), dtype=torch.int32, device=self.backend.device)
+        values[values == -2], values[values == keys + 2] = -(2**31), 2**31 - 1
+        return self.place(values, unaligned=True)
+
+    def parents(self, drafts):
+        """Chains, bushes and forests, and now and then a parent that is none."""
+        reach = self.random.choice([1, 3, drafts + 1])
+        rows = [
+            [
+                self.random.choice([draft - self.random.randint(1, reach)] * 9 + [draft, 2**31 - 1])
+                for draft in range(drafts)
+            ]
+            for _ in range(self.random.choice([self.sequences, self.sequences, 1]))
+        ]
+        return self.place(self.backend.indices(rows), unaligned=True)
 
     def broadcast_shape(self, *shape):
         return [self.random.choice([size, size, 1]) for size in shape]

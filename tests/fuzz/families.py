@@ -10,11 +10,21 @@ FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 _SCORES = ("window", "chunk", "softcap", "alibi", "sinks")
 _TRAINING = ("gradient", "deterministic", "dropout")
+# "latent" makes the values the first columns of the keys.
+_CHOSEN = ("indices", "latent")
+_CACHES = ("rows", "padding", "fp8", "token-scales")
+# Each trait, and those that cannot go with it.
+_EXCLUDES = {
+    "indices": {"mask", "bias", "dropout", "tree", "deterministic"},
+    "tree": {"packed"},
+    "latent": {"rotary"},
+    "token-scales": {"append"},
+}
 # "few" keeps the queries few enough to decode, and "by-key" makes a mask or a bias the same for every query.
 TRAITS = {
-    "dense": (*_SCORES, *_TRAINING, "unaligned", "few", "mask", "bias", "by-key"),
+    "dense": (*_SCORES, *_TRAINING, "unaligned", "few", "mask", "bias", "by-key", *_CHOSEN),
     "packed": (*_SCORES, *_TRAINING, "unaligned"),
-    "cached": (*_SCORES, "unaligned", "few", "packed", "append", "rotary", "interleaved", "rows", "padding", "fp8"),
+    "cached": (*_SCORES, *_CHOSEN, *_CACHES, "unaligned", "few", "packed", "append", "rotary", "interleaved", "tree"),
     "fp8": (*_SCORES, "e5m2", "wide-values"),
     "quantize": ("unaligned", "e5m2", "rotate"),
     "merge": ("gradient",),
@@ -84,6 +94,16 @@ COMPILED = [
     Family("cached", "triton", BF16, (128, 128), "few append rotary window", page_size=16),
     Family("cached", "triton", BF16, (64, 64), "few append fp8 window softcap alibi sinks"),
     Family("cached", "triton", FP16, (64, 64), "packed append window padding", page_size=1),
+    Family("cached", "triton", BF16, (576, 512), "few latent append", page_size=64),
+    Family("cached", "triton", BF16, (576, 512), "packed latent fp8 token-scales window", page_size=16),
+    Family("cached", "triton", FP16, (528, 64), "few fp8 sinks"),
+    Family("cached", "triton", FP16, (128, 128), "few fp8 token-scales padding"),
+    Family("cached", "triton", BF16, (576, 512), "packed latent indices fp8", page_size=64),
+    Family("cached", "triton", FP16, (64, 64), "indices append window chunk alibi sinks padding rows"),
+    Family("cached", "triton", BF16, (128, 128), "tree append rotary window alibi", page_size=16),
+    Family("cached", "triton", FP16, (64, 64), "tree chunk padding sinks"),
+    Family("dense", "triton", BF16, (576, 512), "gradient latent indices"),
+    Family("dense", "triton", FP16, (80, 64), "gradient indices window softcap alibi sinks"),
     Family("fp8", "hopper", BF16, (128, 128)),
     Family("fp8", "hopper", FP16, (64, 64), "e5m2 wide-values window softcap sinks"),
     Family("fp8", "triton", BF16, (128, 128), "window"),
@@ -95,9 +115,15 @@ COMPILED = [
 
 def any_family(random, call, backend):
     """For a backend that compiles nothing, where each case can have a family of its own."""
-    traits = [trait for trait in TRAITS[call] if random.random() < (0.7 if trait in ("gradient", "append") else 0.35)]
+    chances = {"gradient": 0.7, "append": 0.7} | dict.fromkeys(_EXCLUDES, 0.2)
+    traits = [trait for trait in TRAITS[call] if random.random() < chances.get(trait, 0.35)]
     lacking = set() if backend.takes("unaligned") else {"unaligned"}
     lacking |= set() if backend.takes("fp8 cache") else {"fp8"}
+    lacking |= set() if backend.takes("indices", "parents", "latent keys") else {"indices", "tree", "latent"}
+    lacking |= set() if "fp8" in set(traits) - lacking else {"token-scales"}
+    lacking |= set() if call == "cached" or "indices" in traits else {"latent"}
+    for trait, others in _EXCLUDES.items():
+        lacking |= others if trait in set(traits) - lacking else set()
     dtypes = [FP16] + [BF16] * (not backend.simulated) + [FP32] * (call != "fp8" and backend.takes("fp32"))
     unit = 16 if call == "fp8" or "rotate" in traits else 8 if backend.name == "hopper" else 1
     dims = [-(-random.choice([2, 7, 16, 30, 64, 80, 128, 136]) // unit) * unit for _ in range(2)]
@@ -105,4 +131,5 @@ def any_family(random, call, backend):
     if backend.name == "hopper" and page_size:
         page_size, lacking = 8 * page_size, lacking | {"padding"}
     traits = " ".join(trait for trait in traits if trait not in lacking)
-    return Family(call, backend.name, random.choice(dtypes), (dims[0], random.choice(dims)), traits, page_size)
+    dims = (random.choice([520, 576]), 512) if "latent" in traits else (dims[0], random.choice(dims))
+    return Family(call, backend.name, random.choice(dtypes), dims, traits, page_size)

@@ -51,6 +51,17 @@ def _cached(page_size=None):
     return "cached_attention", (q, *caches), options | {"new": {"k": k, "v": v}, "rotary": rotary_tables(640, 32, CPU)}
 
 
+def _chosen():
+    q, k, v = HOST.qkv(5, 203, **SIZES)
+    return "attention", (q, k, v, q), {"indices": torch.randint(-9, 212, (1, 1, 5, 70), dtype=torch.int32)}
+
+
+def _latent_drafts():
+    q, cache, _ = HOST.qkv(5, 203, dim=576, **SIZES)
+    options = {"cache_lengths": 203, "parents": HOST.indices([[-1, 0, 9, 1, -7]])}
+    return "cached_attention", (q, cache, cache[..., :512]), options
+
+
 def _flex():
     _, arguments, _ = _dense()
     return "flex_attention", arguments, {"bias": torch.randn(2, 17), "documents": torch.arange(203) // 70}
@@ -70,7 +81,7 @@ def _fp8():
 TABLE, DELTA, CAST = "shared.schedule.table", "shared.rowwise.delta", "shared.rowwise.cast"
 SHORT, QUANTIZE, BIAS = "sm90.forward.short.short", "portable.quantize.quantize", "portable.backward.extras.bias"
 FORWARD, KEYS, QUERIES = "{forward}.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
-LISTS = "shared.listing.list"
+LISTS, WRITE = "shared.listing.list", "portable.write.write"
 SPREAD, SURVEY, CAPTURED = "shared.kinds.spread", "shared.kinds.survey", "portable.backward.extras.captured"
 DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
 MODULES = {
@@ -95,6 +106,8 @@ STEPS = {
     "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
     "cached": (_cached, [], DECODE),
     "paged": (functools.partial(_cached, 16), [], DECODE),
+    "chosen": (_chosen, ["indices"], ["portable.chosen.chosen", "portable.backward.chosen.chosen_gradients"]),
+    "latent drafts": (_latent_drafts, ["parents"], ["portable.trees.levels", "portable.decode.decode"]),
     "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),
 }
 
@@ -152,6 +165,16 @@ def test_quantize_kernel(device, launched, per):
     )
 
 
+@pytest.mark.gpu
+def test_write_kernel(device, launched):
+    k, slots = HOST.normal(4, 3, 24), HOST.indices([14, -1, 15, 0])
+    found, wanted = (torch.zeros(3, 3, 5, 24, dtype=k.dtype, device=place) for place in (device, CPU))
+    tilewise.write_cache(k.to(device), None, found, None, slots.to(device))
+    tilewise.write_cache(k, None, wanted, None, slots)
+    assert launched == {WRITE}
+    assert torch.equal(found.cpu(), wanted)
+
+
 def test_no_kernel_is_left_out():
     root = Path(tilewise.__file__).parent / "_kernels"
     defined = {
@@ -160,4 +183,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE, SHORT, SURVEY}
+    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE}

@@ -33,6 +33,9 @@ REFUSED = {
         "fp8 cache",
         "pages off a multiple of 8",
         "pages with left_padding",
+        "latent keys",
+        "indices",
+        "parents",
         "splits",  # Unless the queries are packed.
     },
 }
@@ -121,6 +124,9 @@ def _cache_features(k_cache, options):
     paged = options.get("block_table") is not None
     present = {
         "fp8 cache": k_cache.dtype in FP8_DTYPES,
+        "latent keys": k_cache.shape[3] > 512,
+        "indices": options.get("indices") is not None,
+        "parents": options.get("parents") is not None,
         "pages off a multiple of 8": paged and k_cache.shape[2] % 8,
         "pages with left_padding": paged and options.get("left_padding") is not None,
     }

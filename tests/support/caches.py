@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.memory import assert_same_bits, bits, dirty_allocator, poisoned
-from tests.support.oracle import Padding, compare
+from tests.support.oracle import Padding, as_mask_and_bias, compare
 from tilewise._problem import FP8_DTYPES
 
 _SCORE_OPTIONS = ("causal", "scale", "window", "softcap", "alibi_slopes", "sinks")
@@ -37,6 +37,14 @@ def rotary_tables(positions, pairs, device):
     return angles.cos(), angles.sin()
 
 
+def paths_of(parents):
+    """For each draft of one sequence, those from its root down to itself."""
+    paths = []
+    for draft, parent in enumerate(parents):
+        paths.append([*(paths[parent] if 0 <= parent < draft else []), draft])
+    return paths
+
+
 def check_cached(backend, q, k_cache, v_cache, cache_lengths, **options):
     """Checks one call, and returns its results. The index tensors must hold valid values."""
     before = k_cache.clone(), v_cache.clone()
@@ -65,6 +73,10 @@ class _CachedCall:
         if "k" in options:
             self.counts += options["k"].shape[2] if self.offsets is None else self.offsets.diff()
         self.new = Padding(self.lengths, self.counts)
+        self.paths = None
+        if "parents" in options:
+            self.paths = [paths_of(row) for row in options["parents"].expand(self.sequences, -1).tolist()]
+            self.depths = self.lengths.new_tensor([[len(path) - 1 for path in paths] for paths in self.paths])
 
     def check_written(self, name, cache, before):
         if name in self.options and self.counts.any():
@@ -92,8 +104,10 @@ class _CachedCall:
         keys.used &= keys.tokens < self.capacity
         outer, inner = self._places(keys.tokens)
         k, v = (
-            bits(cache)[outer, :, inner].view(cache.dtype).double().where(keys.used[..., None, None], 0).transpose(1, 2)
-            * self._scale(name)
+            (
+                bits(cache)[outer, :, inner].view(cache.dtype).double().transpose(1, 2)
+                * self._scale(name, outer, inner)
+            ).where(keys.used[:, None, :, None], 0)
             for name, cache in (("k", k_cache), ("v", v_cache))
         )
         q = self._rotated(self._dense(self.q).double()).to(self.q.dtype)
@@ -109,7 +123,33 @@ class _CachedCall:
             if "lse" in packed:
                 found["lse"] = queries.dense_lse(packed["lse"], self.options.get("sinks"))
         score_options = {name: self.options[name] for name in _SCORE_OPTIONS if name in self.options}
-        compare(found, q, k, v, mask=mask, **{"causal": True} | score_options)
+        score_options = {"causal": True, "mask": mask} | score_options
+        if "indices" in self.options:
+            indices = self._dense(self.options["indices"]).long()
+            shifted = (indices - keys.positions[:, :1, None, None]).where(indices >= 0, -1)
+            chosen = as_mask_and_bias(shifted, q.shape[1], k.shape[2])
+            score_options |= chosen | {"mask": mask & chosen["mask"]}
+            used = score_options["mask"].any(2)[:, :: q.shape[1] // k.shape[1], :, None]
+            k, v = k.where(used, 0), v.where(used, 0)
+        if self.paths is not None:
+            score_options |= self._along_paths(keys, q.shape[2])
+        compare(found, q, k, v, **score_options)
+
+    def _along_paths(self, keys, drafts):
+        """Every option that goes by position, as a mask and a bias."""
+        first_draft = keys.positions[:, -1:] + 1 - drafts
+        own = (first_draft + self.depths)[:, :, None]
+        positions = torch.cat([keys.positions[:, :-drafts], own[..., 0]], 1)[:, None, -keys.used.shape[1] :]
+        on_path = [[[draft in path for draft in range(drafts)] for path in paths] for paths in self.paths]
+        seen = (keys.used[:, None] & (positions >= 0)).repeat(1, drafts, 1)
+        seen[..., -drafts:] &= seen.new_tensor(on_path)[..., -seen.shape[2] :]
+        if (left := (self.options.get("window") or (None, None))[0]) is not None:
+            seen &= own - positions <= left
+        if chunk := self.options.get("chunk"):
+            seen &= own // chunk == positions // chunk
+        slopes = self.options.get("alibi_slopes")
+        bias = None if slopes is None else -slopes.double()[..., None, None] * (own - positions)[:, None]
+        return {"causal": False, "window": None, "alibi_slopes": None, "mask": seen[:, None], "bias": bias}
 
     def _dense(self, tokens):
         return tokens if self.offsets is None else Padding.from_offsets(self.offsets).dense(tokens)
@@ -121,15 +161,16 @@ class _CachedCall:
             return rows, slots
         return self.table[rows, slots // self.page_size].long().clamp(min=0), slots % self.page_size
 
-    def _scale(self, name):
-        scale = torch.as_tensor(self.options.get(f"{name}_scale", 1.0), device=self.q.device)
-        return scale.double()[..., None, None]
+    def _scale(self, name, outer=None, inner=None):
+        scale = torch.as_tensor(self.options.get(f"{name}_scale", 1.0), device=self.q.device).double()
+        return scale[outer, :, inner].transpose(1, 2)[..., None] if scale.ndim == 3 else scale[..., None, None]
 
     def _rotated(self, x):
         """Rotary embedding as a product of complex numbers."""
         if "rotary" not in self.options:
             return x
-        positions = self.new.tokens.clamp(0, self.capacity - 1)
+        positions = self.new.tokens if self.paths is None else self.lengths[:, None] + self.depths
+        positions = positions.clamp(0, self.capacity - 1)
         turns = torch.complex(*(table[positions][:, None].double() for table in self.options["rotary"]))
         pairs = torch.arange(turns.shape[3], device=x.device)
         real, imaginary = (pairs, pairs + len(pairs))

@@ -10,7 +10,7 @@ from tilewise._api.arguments import dropout_seed
 from tilewise._kernels.shared import dropout_mask
 from tilewise._tools.judge import Judge, results_of
 
-_NOT_FOR_THE_REFERENCE = ("deterministic", "dropout_p", "return_lse")
+_NOT_FOR_THE_REFERENCE = ("deterministic", "dropout_p", "return_lse", "out")
 
 
 def compare(found, q, k, v, d_out=None, d_lse=None, *, dtype=None, plain=True, sum_eps=None, **options):
@@ -47,6 +47,15 @@ def _run(call, q, k, v, d_out, d_lse, options):
     return found
 
 
+def as_mask_and_bias(indices, heads, keys):
+    """A key that is chosen n times weighs n times as much."""
+    columns = indices.long().clamp(-1, keys) + 1
+    counts = torch.zeros(*indices.shape[:3], keys + 2, dtype=torch.float64, device=indices.device)
+    counts = counts.scatter_add_(3, columns, torch.ones_like(columns, dtype=torch.float64))[..., 1:-1]
+    counts = counts.repeat_interleave(heads // counts.shape[1], 1)
+    return {"mask": counts > 0, "bias": counts.clamp(min=1).log()}
+
+
 def check_dense(backend, q, k, v, *, backward=True, through_lse=False, d_out=None, plain=True, **options):
     """Checks `attention`, and returns its results."""
     d_out, d_lse = _upstream(q, v, backward, d_out, through_lse and q.shape[:3])
@@ -55,6 +64,11 @@ def check_dense(backend, q, k, v, *, backward=True, through_lse=False, d_out=Non
         places = dropout_mask.every_place(*q.shape[:3], k.shape[2], device=q.device)
         extra["dropout_factors"] = next_dropout_factors(options["dropout_p"], *places)
     found = _run(backend.attention, q, k, v, d_out, d_lse, options)
+    if "indices" in options:
+        extra = as_mask_and_bias(options.pop("indices"), q.shape[1], k.shape[2])
+        # Keys that are never chosen may hold NaN.
+        used = extra["mask"].any(2).expand(len(q), -1, -1)[:, :: q.shape[1] // k.shape[1], :, None]
+        k, v = k.where(used, 0), v.where(used, 0)
     compare(found, q, k, v, d_out, d_lse, plain=plain, **options, **extra)
     return found
 

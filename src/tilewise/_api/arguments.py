@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, strided
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
-from tilewise._checks import named_tensors
+from tilewise._checks import named_tensors, output_dtype
+from tilewise._checks.serving import check_writable
 from tilewise._problem import FP8_DTYPES, LSE_ONLY, NO_STATS, TRAINING_STATS, Options, Tensors
 
 Window = tuple[int | None, int | None]
@@ -26,7 +27,7 @@ def check_rank(name: str, tensor: Any, layout: str) -> None:
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor of shape {layout}")
     if tensor.is_nested or tensor.layout is not strided:
         refuse_layout(name, tensor)
-    if tensor.ndim != (3 if PACKED in layout else 4):
+    if tensor.ndim != (3 if layout.startswith("(tokens") else 4):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {layout}")
 
 
@@ -220,6 +221,26 @@ def options_of(
         splits,
         None if chunk is None else optional_int("chunk", chunk),
     )
+
+
+def checked_out(out: Any, tensors: Tensors, options: Options) -> Tensor:
+    """As (batch, heads, seq, dim)."""
+    q, packed = tensors.q, tensors.q_offsets is not None
+    (batch, heads, length, _), dim, dtype = q.shape, tensors.v.shape[3], output_dtype(q, tensors.v)
+    shape = (length, heads, dim) if packed else (batch, heads, length, dim)
+    if required_tensor("out", out).shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; it must be {shape}, like q with v's head dim")
+    if out.dtype != dtype:
+        raise TypeError(f"out is {out.dtype}; for this q and v it must be {dtype}")
+    if out.device != q.device:
+        raise ValueError(f"out is on {out.device} but q is on {q.device}; move them to one device")
+    check_writable("out", out)
+    if options.stat_planes == TRAINING_STATS or (out.requires_grad and is_grad_enabled()):
+        refuse_gradient(
+            "a call with out",
+            next(name for name, x in (named_tensors(tensors) | {"out": out}).items() if x.requires_grad),
+        )
+    return as_batch_of_one(out) if packed else out
 
 
 def _check_differentiable(tensors: Tensors) -> None:

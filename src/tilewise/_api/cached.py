@@ -20,10 +20,11 @@ from tilewise._api.arguments import (
 )
 from tilewise._checks import check_room
 from tilewise._ops.operators import packed_cache_lengths
-from tilewise._problem import HALF_DTYPES, NewTokens, Options, Tensors
+from tilewise._problem import HALF_DTYPES, NO_STATS, NewTokens, Options, Tensors
 
 _CACHE = "(rows or pages, kv_heads, slots, dim)"
 _DENSE_TOKENS, _PACKED_TOKENS = f"{DENSE} without q_offsets", f"{PACKED} with q_offsets"
+_DENSE_INDICES, _PACKED_INDICES = "(batch, kv_heads, queries, count)", "(tokens, kv_heads, count) with q_offsets"
 
 
 def cached_attention(
@@ -47,11 +48,14 @@ def cached_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    parents: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
     splits: int | None = None,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: BackendName | None = None,
 ) -> Any:
     """Attends to a cache, after writing new keys and values to it if they are given. Forward only.
@@ -64,7 +68,7 @@ def cached_attention(
         q: (batch, heads, queries, dim), or (tokens, heads, dim) with q_offsets.
         k_cache: (rows, kv_heads, capacity, dim), or (pages, kv_heads, page size, dim) with block_table. Any strides;
             q's dtype or FP8.
-        v_cache: Like k_cache, with a head dim of its own.
+        v_cache: Like k_cache, with a head dim of its own. For latent attention, pass k_cache[..., :512].
         cache_lengths: The slots in use before this call, left padding included: (sequences,), or one int for all.
             It is not advanced.
         k: New keys, laid out like q, written from slot cache_lengths on. Those past the capacity are dropped when
@@ -78,8 +82,13 @@ def cached_attention(
         rotary: (cos, sin), each (at least the capacity, n). Rotates the first 2n elements of q and the new keys
             by the slot that each token is written to.
         rotary_interleaved: Pairs neighbouring elements (GPT-J), not element i with i + n (GPT-NeoX, Llama).
+        indices: As in `attention`, or (tokens, kv_heads, count) with q_offsets. Positions count from the end of the
+            left padding.
+        parents: (batch, queries), for a tree of drafts: each one's parent among the earlier ones, or -1. A draft sees
+            the cache and its ancestors, and its position follows its depth.
         k_scale: For an FP8 cache, what its elements are multiplied by: a number, (kv_heads,) or
-            (sequences, kv_heads). New keys are divided by it. Likewise v_scale.
+            (sequences, kv_heads). New keys are divided by it. Or one for each token, shaped like the cache's first
+            three axes, as `write_cache` fills it. Likewise v_scale.
         batch_invariant: Makes each sequence's output the same, bit for bit, whatever else is in the batch.
         splits: Cuts each sequence's keys into at most this many parts when decoding. By default it is chosen.
 
@@ -87,17 +96,26 @@ def cached_attention(
         The output, shaped like q with v's head dim, or that and the log-sum-exp: (batch, heads, queries), or
         (heads, tokens) with q_offsets.
     """
-    tensors, options, new, interleaved = cached_call(
+    call = cached_call(
         q, k_cache, v_cache, cache_lengths, k, v, q_offsets, block_table, cache_rows, left_padding, rotary,
-        rotary_interleaved, causal, scale, window, chunk, softcap, alibi_slopes, sinks, k_scale, v_scale,
-        batch_invariant, splits, return_lse, backend,
+        rotary_interleaved, causal, scale, window, chunk, softcap, alibi_slopes, sinks, indices, parents, k_scale,
+        v_scale, batch_invariant, splits, return_lse, backend,
     )  # fmt: skip
+    return run_call(*call, out)
+
+
+def run_call(tensors: Tensors, options: Options, new: NewTokens | None, interleaved: bool, out: Tensor | None) -> Any:
+    """What a public call without gradients returns."""
+    target = None if out is None else arguments.checked_out(out, tensors, options)
     if new is None:
-        out, stats = _ops.attend(tensors, options)
+        found, stats = _ops.attend(tensors, options, target)
     else:
-        out, stats = _ops.append_and_attend(tensors, options, new, interleaved)
-    out = out if q_offsets is None else arguments.as_packed(out)
-    return (out, stats[0] if q_offsets is None else stats[0, 0]) if return_lse and stats is not None else out
+        found, stats = _ops.append_and_attend(tensors, options, new, interleaved, target)
+    if out is None:
+        out = found if tensors.q_offsets is None else arguments.as_packed(found)
+    if options.stat_planes == NO_STATS or stats is None:
+        return out
+    return out, stats[0] if tensors.q_offsets is None else stats[0, 0]
 
 
 def cached_call(
@@ -120,6 +138,8 @@ def cached_call(
     softcap: float | None,
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
+    indices: Tensor | None,
+    parents: Tensor | None,
     k_scale: Tensor | float | None,
     v_scale: Tensor | float | None,
     batch_invariant: bool,
@@ -147,11 +167,15 @@ def cached_call(
     left_padding = None if left_padding is None else index_tensor("left_padding", left_padding)
     k_scale = None if k_scale is None else scale_tensor("k_scale", k_scale, q)
     v_scale = None if v_scale is None else scale_tensor("v_scale", v_scale, q)
+    parents = None if parents is None else required_tensor("parents", parents)
+    if indices is not None:
+        check_rank("indices", indices, _PACKED_INDICES if packed else _DENSE_INDICES)
+        indices = arguments.as_batch_of_one(indices) if packed else indices
     # By position, since keywords double the cost of making the tuple.
-    bias = mask = seed = k_offsets = q_scale = None
+    bias = mask = seed = k_offsets = q_scale = qv = None
     tensors = Tensors(
         q, k_cache, v_cache, bias, sinks, mask, alibi_slopes, seed, q_offsets, k_offsets, cache_lengths, cache_rows,
-        left_padding, block_table, q_scale, k_scale, v_scale,
+        left_padding, block_table, q_scale, k_scale, v_scale, qv, indices, parents,
     )  # fmt: skip
     invariant = batch_invariant is not False and flag("batch_invariant", batch_invariant)
     splits = None if splits is None else arguments.integer("splits", splits, "an int, or None to have it chosen")

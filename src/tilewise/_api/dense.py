@@ -35,6 +35,7 @@ def attention(
     sinks: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    indices: Tensor | None = None,
     dropout_p: float = 0.0,
     q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
@@ -42,6 +43,7 @@ def attention(
     precision: Literal["fp8"] | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: BackendName | None = None,
 ) -> Any:
     """Exact softmax attention, without ever storing the scores.
@@ -59,11 +61,14 @@ def attention(
         sinks: (heads,). One more score in each row's softmax, with no value behind it.
         mask: Boolean, broadcast to (batch, heads, queries, keys). True means seen.
         bias: Added to the scores after the softcap, broadcast like mask.
+        indices: int32, (batch, kv_heads, queries, count). Each query sees only the keys at these positions, each as
+            often as it is named. An entry below 0 or past the keys is empty.
         dropout_p: The share of weights dropped. It follows torch's generator.
         q_scale: For FP8 q, what its elements are multiplied by; see `quantize_fp8`. Likewise k_scale and v_scale.
         precision: "fp8" rotates and quantises 16-bit q and k before their product.
         deterministic: Makes gradients the same, bit for bit, on every run.
         return_lse: Also returns each row's log-sum-exp: (batch, heads, queries), float32, natural log.
+        out: Takes the output, and is returned. Such a call has no gradients.
         backend: Insists on one backend. By default the fastest that takes the call runs it.
 
     Returns:
@@ -72,9 +77,9 @@ def attention(
     """
     tensors, options = dense_call(
         q, k, v, causal, scale, window, chunk, softcap, alibi_slopes, sinks, mask, bias, dropout_p,
-        q_scale, k_scale, v_scale, precision, deterministic, return_lse, backend,
+        q_scale, k_scale, v_scale, precision, deterministic, return_lse, backend, indices,
     )  # fmt: skip
-    out, stats = _ops.attend(tensors, options)
+    out, stats = _ops.attend(tensors, options, None if out is None else arguments.checked_out(out, tensors, options))
     return (out, stats[0]) if return_lse and stats is not None else out
 
 
@@ -99,6 +104,7 @@ def dense_call(
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
+    indices: Tensor | None = None,
     top_left: bool = False,
     draw_seed: bool = True,
 ) -> tuple[Tensors, Options]:
@@ -126,6 +132,9 @@ def dense_call(
             k_scale=scale_tensor("k_scale", k_scale, q),
             v_scale=scale_tensor("v_scale", v_scale, q),
         )
+    if indices is not None:
+        arguments.check_rank("indices", indices, "(batch, kv_heads, queries, count)")
+        tensors = tensors._replace(indices=indices)
     return tensors, options_of(
         tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, chunk, top_left
     )

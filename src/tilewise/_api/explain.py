@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewise._api.arguments import checked_out
 from tilewise._api.cached import cached_attention, cached_call
 from tilewise._api.dense import attention, dense_call
 from tilewise._api.varlen import packed_call, varlen_attention
@@ -35,7 +36,7 @@ def explain(*qkv: Tensor, **options: Any) -> Explanation:
     """
     if len(qkv) > 3:
         raise TypeError("explain takes three tensors by position; give q_offsets, cache_lengths and the rest by name")
-    new = None
+    new, out = None, options.pop("out", None)
     if "cache_lengths" in options:
         tensors, settings, new, _ = cached_call(**_by_name(cached_attention, qkv, options))
     elif "q_offsets" in options:
@@ -43,6 +44,8 @@ def explain(*qkv: Tensor, **options: Any) -> Explanation:
     else:
         tensors, settings = dense_call(**_by_name(attention, qkv, options), draw_seed=False)
     problem = describe(tensors, settings)
+    if out is not None:
+        checked_out(out, tensors, settings)
     if new is not None:
         check_new_tokens(tensors, new, problem)
     choice = choose("forward", problem, tensors, settings)
@@ -55,4 +58,4 @@ def _by_name(call: Callable[..., Any], qkv: tuple[Tensor, ...], options: dict[st
     except TypeError as error:
         raise TypeError(f"explain takes the arguments of {call.__name__} here: {error}") from None
     bound.apply_defaults()
-    return bound.arguments
+    return {name: value for name, value in bound.arguments.items() if name != "out"}

@@ -35,6 +35,7 @@ def varlen_attention(
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: BackendName | None = None,
 ) -> Any:
     """Attention within each of several packed sequences. The options mean what they mean in `attention`.
@@ -54,8 +55,8 @@ def varlen_attention(
         q, k, v, q_offsets, k_offsets, causal, scale, window, chunk, softcap, alibi_slopes, sinks, dropout_p,
         deterministic, return_lse, backend,
     )  # fmt: skip
-    out, stats = _ops.attend(tensors, options)
-    out = arguments.as_packed(out)
+    found, stats = _ops.attend(tensors, options, None if out is None else arguments.checked_out(out, tensors, options))
+    out = arguments.as_packed(found) if out is None else out
     return (out, stats[0, 0]) if return_lse and stats is not None else out
 
 

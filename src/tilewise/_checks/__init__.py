@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from tilewise._checks.functions import check_functions
+from tilewise._checks.serving import check_indices, check_parents, check_qv, check_token_scales, check_writable
 from tilewise._problem import (
     FP8_DTYPES,
     HALF_DTYPES,
     LOG2_E,
     MAX_HEAD_DIM,
+    MAX_LATENT_DIM,
     MAX_LENGTH,
     NO_FUNCTIONS,
     SCALE_BLOCK,
@@ -20,6 +22,7 @@ from tilewise._problem import (
     Options,
     Problem,
     Tensors,
+    token_scales,
 )
 
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
@@ -33,7 +36,8 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     sequences = _check_sequences(tensors)
     _check_heads_and_dims(tensors, options)
     _check_numbers(options)
-    scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
+    width = q.shape[3] if tensors.qv is None else q.shape[3] + v.shape[3]
+    scale = width**-0.5 if options.scale is None else options.scale
     _check_factors(scale, options.softcap, torch.float64 if q.dtype == torch.float64 else torch.float32)
     paged = tensors.block_table is not None
     k_length = k.shape[2] if tensors.block_table is None else k.shape[2] * tensors.block_table.shape[1]
@@ -43,6 +47,9 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     _check_score_options(tensors, sequences)
     _check_scales(tensors, sequences)
     check_functions(tensors, options)
+    check_qv(tensors)
+    check_indices(tensors, options)
+    check_parents(tensors, options)
 
     left = UNLIMITED if options.left is None else min(options.left, UNLIMITED)
     right = 0 if options.causal else UNLIMITED if options.right is None else min(options.right, UNLIMITED)
@@ -105,7 +112,12 @@ def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None
     """Checks what is about to be written to a cache."""
     q = tensors.q
     _check_devices(q, {"k": new.k, "v": new.v, "rotary[0]": new.cos, "rotary[1]": new.sin})
+    for name, scale in (("k", tensors.k_scale), ("v", tensors.v_scale)):
+        if token_scales(scale, cached=True) is not None:
+            raise ValueError(f"{name}_scale has a scale for each token; write k and v with tilewise.write_cache first")
     length = q.shape[2] if problem.packed else new.k.shape[2]
+    if tensors.parents is not None and length != q.shape[2]:
+        raise ValueError(f"parents needs a new key for each query, but q has {q.shape[2]} and k has {length}")
     for name, tokens, cache in (("k", new.k, tensors.k), ("v", new.v, tensors.v)):
         wanted = (q.shape[0], cache.shape[1], length, cache.shape[3])
         if tokens.shape != wanted:
@@ -115,8 +127,7 @@ def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None
             )
         if tokens.dtype != q.dtype:
             raise TypeError(f"{name} is {tokens.dtype} but q is {q.dtype}; cast new keys and values to q's dtype")
-        if any(stride == 0 and size > 1 for stride, size in zip(cache.stride(), cache.shape, strict=True)):
-            raise ValueError(f"{name}_cache is an expanded view, so its slots share memory; clone it before appending")
+        check_writable(f"{name}_cache", cache)
     if not problem.packed and length > problem.k_length:
         raise ValueError(
             f"k holds {length} new tokens, but the cache has room for {problem.k_length}; "
@@ -124,6 +135,10 @@ def check_new_tokens(tensors: Tensors, new: NewTokens, problem: Problem) -> None
         )
     if new.cos is None or new.sin is None:
         return
+    if problem.front:
+        raise ValueError(
+            "rotary turns a key's first columns, which in a latent key are values; rotate q and k yourself"
+        )
     if new.cos.ndim != 2 or new.cos.shape != new.sin.shape or not 0 < 2 * new.cos.shape[1] <= problem.qk_dim:
         raise ValueError(
             f"rotary holds shapes {tuple(new.cos.shape)} and {tuple(new.sin.shape)}; "
@@ -221,11 +236,13 @@ def _check_heads_and_dims(tensors: Tensors, options: Options) -> None:
         )
     if k.shape[3] != q.shape[3]:
         raise ValueError(f"{k_name} has head dim {k.shape[3]} but q has {q.shape[3]}; they must be equal")
-    for name, dim in (("q", q.shape[3]), (_name("v", tensors), v.shape[3])):
+    may_be_latent = (tensors.cache_lengths is not None or tensors.indices is not None) and tensors.qv is None
+    widest_key = MAX_LATENT_DIM if may_be_latent else MAX_HEAD_DIM
+    for name, dim, limit in (("q", q.shape[3], widest_key), (_name("v", tensors), v.shape[3], MAX_HEAD_DIM)):
         if dim < 1:
             raise ValueError(f"{name} has head dim 0; it must be at least 1")
-        if dim > MAX_HEAD_DIM and options.backend != "torch":
-            raise ValueError(f"{name} has head dim {dim}, and the limit is {MAX_HEAD_DIM}; backend='torch' has none")
+        if dim > limit and options.backend != "torch":
+            raise ValueError(f"{name} has head dim {dim}, and the limit is {limit}; backend='torch' has none")
 
 
 def _check_numbers(options: Options) -> None:
@@ -296,7 +313,9 @@ def _check_scales(tensors: Tensors, sequences: int) -> None:
             raise ValueError(f"{name}_scale is given, but {owner} is {tensor.dtype}; scales go with FP8 tensors only")
         if scale.dtype != torch.float32:
             raise TypeError(f"{name}_scale is {scale.dtype}; cast it to float32")
-        if scale.ndim == 3 and tensors.cache_lengths is None:
+        if token_scales(scale, tensors.cache_lengths is not None) is not None:
+            check_token_scales(name, scale, tensor, in_groups=name == "v" and tensors.qv is not None)
+        elif scale.ndim == 3:
             blocks = (tensor.shape[2] + SCALE_BLOCK - 1) // SCALE_BLOCK
             _check_broadcast(
                 f"{name}_scale", scale, (sequences, tensor.shape[1], blocks), "(batch, heads, blocks)", owner

@@ -1,5 +1,6 @@
 """Joins kernels into a whole pass. The table says which: they may come from different backends."""
 
+import dataclasses
 from collections.abc import Callable
 
 from torch import Tensor
@@ -29,15 +30,22 @@ def forward_by(
             # FP8 tensor cores add with about 14 bits, which loses a long sum of small weights. So P·V runs in 16 bits.
             widen = plan_widening(tensors.v, tensors.v_scale, problem.out_dtype)
             route = plan(problem, tensors._replace(v=outline_of(tensors.v, dtype=problem.out_dtype), v_scale=None))
-            return lambda tensors: route(tensors._replace(v=widen(tensors.v, tensors.v_scale), v_scale=None))
+            return lambda t, offered=None: route(t._replace(v=widen(t.v, t.v_scale), v_scale=None), offered)
+        apart = plan_launches(problem, tensors)
+        k, v = tensors.k, tensors.v
+        if problem.front != problem.v_dim or (k.dtype, k.stride()) != (v.dtype, v.stride()):
+            return apart
+        within = plan_launches(dataclasses.replace(problem, values_in_keys=True), tensors)
+        return lambda t, offered=None: (within if t.k.data_ptr() == t.v.data_ptr() else apart)(t, offered)
 
+    def plan_launches(problem: Problem, tensors: Tensors) -> Forward:
         few = 0 if decode is None else problem.q_length if prefill is None else max(_PACKED_ROWS // problem.group, 1)
         fills = [plan_fill(problem, tensors, few) for plan_fill in (prefill, decode) if plan_fill is not None]
         allocate, no_stats = plan_outputs(problem, tensors.q), absent_stats(problem.device)
         with_maxima = problem.functions.max_scores
 
-        def run(tensors: Tensors) -> tuple[Tensor, Tensor | None]:
-            out, stats = allocate()
+        def run(tensors: Tensors, offered: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+            out, stats = allocate(offered)
             for fill in fills:
                 fill(tensors, out, no_stats if stats is None else stats_argument(stats, with_maxima))
             return out, stats

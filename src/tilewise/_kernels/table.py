@@ -1,13 +1,13 @@
 """Every kernel, and what it takes. A backend's modules are imported when it is first asked for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from tilewise._kernels import features
-from tilewise._problem import Problem, Tensors
+from tilewise._problem import FP8_DTYPES, Problem, Tensors, Write
 
 Job = Literal["forward", "backward", "append"]
 
@@ -23,13 +23,17 @@ _CACHED = {"q_offsets", "cache_lengths", "cache_rows", "left_padding", "block_ta
 _FP8 = {features.FP8_PRODUCTS, "q_scale", "k_scale", "v_scale"}
 _WIDE = {features.FLOAT32, features.OVER_256}
 _ANY_CACHE = _CACHED | {features.FP8_CACHE, "k_scale", "v_scale", features.ODD_PAGES, "splits"}
+_ANY_CACHE |= {features.TOKEN_SCALES}
+_LATENT = {"qv", features.LATENT}
 
 _TRAINING = _ANY_CALL | _DROPOUT | _PACKED | _PAIRWISE | _FUNCTIONS
 _HOPPER_SHORT = _ANY_CALL | _DROPOUT | _PAIRWISE | _FP8
 _HOPPER_FORWARD = _TRAINING | _CACHED | _FP8
-_DECODE = _ANY_CALL | _PAIRWISE | _FUNCTIONS | _ANY_CACHE | _WIDE
-_PORTABLE_FORWARD = _TRAINING | _ANY_CACHE | _FP8 | _WIDE | {features.FP8_PAIRWISE}
-_TORCH = _PORTABLE_FORWARD | {features.FLOAT64, features.OVER_512}
+_DECODE = _ANY_CALL | _PAIRWISE | _FUNCTIONS | _ANY_CACHE | _WIDE | _LATENT | {"parents"}
+_PORTABLE_FORWARD = _TRAINING | _ANY_CACHE | _FP8 | _WIDE | _LATENT | {features.FP8_PAIRWISE}
+# Of "functions", a call with indices can ask only for the largest scores.
+_CHOSEN = _ANY_CALL | _ANY_CACHE | _WIDE | _LATENT | {"indices", "functions"}
+_TORCH = _PORTABLE_FORWARD | {features.FLOAT64, features.OVER_512, "indices", "parents"}
 
 
 def _always(problem: Problem, tensors: Tensors) -> bool:
@@ -38,6 +42,10 @@ def _always(problem: Problem, tensors: Tensors) -> bool:
 
 def _mixes_long_and_short(problem: Problem, tensors: Tensors) -> bool:
     return problem.packed and problem.cached
+
+
+def _has_indices(problem: Problem, tensors: Tensors) -> bool:
+    return tensors.indices is not None
 
 
 class Kernel(NamedTuple):
@@ -84,8 +92,10 @@ def _hopper() -> Backend:
 def _triton() -> Backend:
     from tilewise._kernels.portable import backend
     from tilewise._kernels.portable.append import plan_append
+    from tilewise._kernels.portable.backward.chosen import plan_chosen_gradients
     from tilewise._kernels.portable.backward.extras import plan_bias_gradient, plan_captured_gradients
     from tilewise._kernels.portable.backward.plan import plan_sweeps
+    from tilewise._kernels.portable.chosen import chosen_summary, plan_chosen
     from tilewise._kernels.portable.decode import decode_summary, has_few_queries, plan_decode
     from tilewise._kernels.portable.forward import plan_prefill, prefill_summary
     from tilewise._kernels.routes import backward_by, forward_by
@@ -96,7 +106,9 @@ def _triton() -> Backend:
         Kernel("forward", 4, _DECODE, mixed, _with_decode(prefill_summary), _mixes_long_and_short),
         Kernel("forward", 5, _PORTABLE_FORWARD, forward_by(plan_prefill), prefill_summary),
         Kernel("backward", 2, _TRAINING | _WIDE, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
-        Kernel("append", 1, _ANY_CALL | _ANY_CACHE | _WIDE, plan_append),
+        Kernel("forward", 5, _CHOSEN, forward_by(plan_chosen), chosen_summary, _has_indices),
+        Kernel("backward", 1, _CHOSEN - {"deterministic"}, plan_chosen_gradients, suits=_has_indices),
+        Kernel("append", 1, _CHOSEN | {"parents"}, plan_append),
     ]
     return Backend(kernels, backend.device_objection)
 
@@ -139,6 +151,17 @@ def quantize_planner(device: torch.device) -> Callable[..., Any]:
     from tilewise._kernels.pytorch.quantize import plan_quantize
 
     return plan_quantize
+
+
+def write_planner(writes: Sequence[Write]) -> Callable[..., Any]:
+    fp8 = any(write.cache.dtype in FP8_DTYPES for write in writes)
+    if _compiles_for(writes[0].cache.device, capability=89 if fp8 else 80):
+        from tilewise._kernels.portable.write import plan_write as plan_kernel
+
+        return plan_kernel
+    from tilewise._kernels.pytorch.write import plan_write
+
+    return plan_write
 
 
 def survey_planner(device: torch.device) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ An operator costs 10 to 30 µs of host time, so plain eager calls go round it, a
 
 import torch
 from torch import Tensor
-from torch._C import _increment_version
+from torch._C import _increment_version, _is_alias_of  # type: ignore[attr-defined]
 
 from tilewise import _dispatch
 from tilewise._ops import operators
@@ -15,8 +15,10 @@ from tilewise._ops.schema import flatten
 from tilewise._problem import TRAINING_STATS, NewTokens, Options, Tensors
 
 
-def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+def attend(tensors: Tensors, options: Options, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """The output and the row statistics. Differentiable when the options ask for the training statistics."""
+    if out is not None:
+        return out, _attend_into(out, tensors, options)
     if needs_operator(tensors):
         return torch.ops.tilewise.attention(*flatten(tensors, options))
     if options.stat_planes == TRAINING_STATS:
@@ -24,8 +26,21 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     return _dispatch.forward(tensors, options)(tensors)
 
 
+def _attend_into(out: Tensor, tensors: Tensors, options: Options) -> Tensor | None:
+    """A kernel may read an input again after it has written some rows, so an `out` in an input's memory gets a copy."""
+    if needs_operator((*tensors, out)) or any([x is not None and _is_alias_of(out, x) for x in tensors]):  # noqa: C419
+        found, stats = attend(tensors, options)
+    else:
+        found, stats = _dispatch.forward(tensors, options)(tensors, out)
+    if found is out:
+        _increment_version((out,))
+    else:
+        out.copy_(found)
+    return stats
+
+
 def append_and_attend(
-    tensors: Tensors, options: Options, new: NewTokens, interleaved: bool
+    tensors: Tensors, options: Options, new: NewTokens, interleaved: bool, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Writes new keys and values to the cache first. If the keys are rotated, so is q."""
     if needs_operator((*tensors, *new)):
@@ -34,13 +49,13 @@ def append_and_attend(
             # It imports the whole compiler.
             from tilewise._ops.pooled_caches import append
         rotated = append(*new, interleaved, *flatten(tensors, options))
-        return attend(tensors if new.cos is None else Tensors(rotated, *tensors[1:]), options)
+        return attend(tensors if new.cos is None else Tensors(rotated, *tensors[1:]), options, out)
     rotated = _dispatch.append(tensors, options, new, interleaved)(tensors, new)
     # Autograd cannot see a kernel's write.
     _increment_version(tensors[1:3])
     if new.cos is not None:
         tensors = Tensors(rotated, *tensors[1:])
-    return _dispatch.forward(tensors, options)(tensors)
+    return _dispatch.forward(tensors, options)(tensors) if out is None else attend(tensors, options, out)
 
 
 def quantize(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""A compiled append to caches that are views of a larger tensor, a pool.
+"""A compiled write to caches that are views of a larger tensor, a pool.
 
 torch.compile gets a write to such a view wrong in three ways, each of them silent:
 
@@ -26,23 +26,32 @@ from tilewise._ops.schema import flatten, split_append
 
 
 def append(*arguments: Any) -> Tensor:
-    """Stands in for `operators.append`. `_guard_offsets` finds the caches among its locals."""
-    k_cache, v_cache = split_append(arguments)[0][1:3]  # noqa: RUF059
-    comptime(_guard_offsets)
+    """Stands in for `operators.append`."""
+    for cache in split_append(arguments)[0][1:3]:
+        _guard(cache)
     return _append_to_bases(*arguments)
+
+
+def write_rows(tokens: Tensor, cache: Tensor, slots: Tensor) -> None:
+    _guard(cache)
+    _write_rows_to_base(tokens, cache, slots)
+
+
+def _guard(cache: Tensor) -> None:
+    """`_guard_offsets` finds the cache among this function's locals."""
+    comptime(_guard_offsets)
 
 
 def _guard_offsets(context: ComptimeContext) -> None:
     tracked = torch._guards.TracingContext.get().fake_mode.shape_env.tracked_fakes or ()  # type: ignore[union-attr]
     # The base of an input is tracked too, though it is no input itself.
     inputs = {x.source: x.fake for x in tracked if getattr(x.source, "member", None) != "_base"}
-    for name in ("k_cache", "v_cache"):
-        cache = context.get_local(name).as_fake()
-        sharing = {source: x for source, x in inputs.items() if isinstance(x, Tensor) and _is_alias_of(x, cache)}
-        if compute_overlapping_tensors(list(sharing.values()), symbolic=True):
-            for source in sharing:
-                offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
-                install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+    cache = context.get_local("cache").as_fake()
+    sharing = {source: x for source, x in inputs.items() if isinstance(x, Tensor) and _is_alias_of(x, cache)}
+    if compute_overlapping_tensors(list(sharing.values()), symbolic=True):
+        for source in sharing:
+            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 # A graph with this function in it also stays out of the disk cache of traced graphs, whose keys lack the offsets.
@@ -67,6 +76,15 @@ def _append_to_bases(*arguments: Any) -> Tensor:
         return write(k_base, v_base, new)
     write(None, v_base, new._replace(cos=None, sin=None))
     return write(k_base, None, new)
+
+
+@torch.compiler.allow_in_graph
+def _write_rows_to_base(tokens: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+    """Dynamo needs a tensor back."""
+    base = get_base(cache) if isinstance(cache, FunctionalTensor) else None
+    pool, place = (cache, None) if base is None else (base, _place(cache, base))
+    torch.ops.tilewise.write_rows(tokens, pool, place, slots)
+    return slots.new_empty(0)
 
 
 def _place(view: Tensor, base: Tensor) -> list[Any]:

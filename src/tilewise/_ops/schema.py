@@ -7,7 +7,7 @@ Exported programs pass them by position, so none may move. A new field of `Tenso
 from collections.abc import Sequence
 from typing import Any
 
-from tilewise._problem import NewTokens, Options, Tensors
+from tilewise._problem import ONLY_MAX_SCORES, NewTokens, Options, Tensors
 
 CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
@@ -15,18 +15,23 @@ CALL = (
     "Tensor? left_padding, Tensor? block_table, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, "
     "bool causal, SymInt? left, SymInt? right, float? scale, float? softcap, float dropout_p, bool deterministic, "
     "str? backend, SymInt stat_planes, bool top_left, SymInt appended, bool batch_invariant, SymInt? splits, "
-    "SymInt? chunk=None"
+    "SymInt? chunk=None, Tensor? qv=None, Tensor? indices=None, Tensor? parents=None, bool max_scores=False"
 )
 NEW_TOKENS = "Tensor new_k, Tensor new_v, Tensor? cos, Tensor? sin, bool interleaved"
 _TENSORS, _OPTIONS = 17, 14
+_LATER = _TENSORS + _OPTIONS
+_LATER_DEFAULTS: tuple[Any, ...] = (None, None, None, False)
 
 
 def flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
-    return (*tensors[:_TENSORS], *options[:_OPTIONS])
+    return (*tensors[:_TENSORS], *options[:_OPTIONS], *tensors[_TENSORS:-1], options.functions is not None)
 
 
 def split(call: Sequence[Any]) -> tuple[Tensors, Options]:
-    return Tensors(*call[:_TENSORS]), Options(*call[_TENSORS : _TENSORS + _OPTIONS])
+    """The dispatcher leaves out the last arguments if they have their defaults."""
+    *later, max_scores = [*call[_LATER:], *_LATER_DEFAULTS[len(call[_LATER:]) :]]
+    options = Options(*call[_TENSORS:_LATER])
+    return Tensors(*call[:_TENSORS], *later), options._replace(functions=ONLY_MAX_SCORES) if max_scores else options
 
 
 def split_append(arguments: Sequence[Any]) -> tuple[Tensors, Options, NewTokens, bool]:

@@ -8,15 +8,24 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise._kernels import Append
+from tilewise._kernels.portable.trees import depth_of
 from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.integers import clamp, padded
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import load_rows, store_rows
 from tilewise._kernels.shared.rule import Rule, plan_rule, scaled_by
-from tilewise._kernels.shared.sequences import Pages, Ragged, cache_row_of, page_entry, plan_pages, plan_ragged
+from tilewise._kernels.shared.sequences import (
+    Pages,
+    Ragged,
+    cache_row_of,
+    page_entry,
+    plan_pages,
+    plan_ragged,
+    sequence_of,
+)
 from tilewise._kernels.shared.versions import given
-from tilewise._kernels.shared.views import View, across, address, plain_strides_of, strides_of
+from tilewise._kernels.shared.views import View, across, address, optional_view, plain_strides_of, strides_of
 from tilewise._problem import NewTokens, Problem, Tensors
 
 
@@ -25,6 +34,7 @@ class Rotary(NamedTuple):
     sin: View
     q: View
     rotated_q: View
+    parents: View | None
 
 
 class Move(NamedTuple):
@@ -55,14 +65,14 @@ def plan_append(problem: Problem, tensors: Tensors, new: NewTokens, interleaved:
     k_strides, k_cache_strides, v_strides, v_cache_strides = map(strides_of, (new.k, tensors.k, new.v, tensors.v))
     rotary_strides = [plain_strides_of(table[None, None]) for table in (new.cos, new.sin) if table is not None]
     rotary_strides += [strides_of(tensors.q), strides_of(outline_of(tensors.q))]
+    rotary_strides.append(() if tensors.parents is None else plain_strides_of(tensors.parents))
     allocate_q = allocator(tensors.q)
 
     def run(tensors: Tensors, new: NewTokens) -> Tensor:
         q, rotary = tensors.q, None
         if pairs:
             q = allocate_q()
-            members = zip((new.cos, new.sin, tensors.q, q), rotary_strides, strict=True)
-            rotary = Rotary._make(View(tensor, *strides) for tensor, strides in members)
+            rotary = Rotary._make(map(optional_view, (new.cos, new.sin, tensors.q, q, tensors.parents), rotary_strides))
         keys = Move(View(new.k, *k_strides), View(tensors.k, *k_cache_strides))
         values = Move(View(new.v, *v_strides), View(tensors.v, *v_cache_strides))
         if programs:
@@ -90,7 +100,7 @@ def append_kernel(
     outer, token = tl.program_id(0) // length, tl.program_id(0) % length
     sequence, step, valid = outer, token, token >= 0
     if ragged.q_offsets is not None:
-        sequence = _sequence_of(ragged.q_offsets, shape.sequences, token)
+        sequence = sequence_of(ragged.q_offsets, shape.sequences, token)
         step = token - tl.maximum(tl.load(ragged.q_offsets + sequence), 0)
         valid = (step >= 0) & (token < tl.load(ragged.q_offsets + sequence + 1))
     slot = clamp(tl.load(ragged.cache_lengths + sequence), 0, shape.k_length) + step
@@ -100,6 +110,10 @@ def append_kernel(
     if pages is not None:
         row, slot = page_entry(pages, row, position, valid, config.page_size), position % config.page_size
         valid &= (row >= 0) & (row < pages.total)
+    if given(rotary):
+        if rotary.parents is not None:
+            first_slot = clamp(tl.load(ragged.cache_lengths + sequence), 0, shape.k_length)
+            position = tl.minimum(first_slot + depth_of(rotary.parents, sequence, step), shape.k_length - 1)
 
     lane, kv_heads = tl.arange(0, config.heads_at_once), shape.heads // shape.group
     for first in range(0, kv_heads, config.heads_at_once):
@@ -120,17 +134,6 @@ def append_kernel(
             store_rows(
                 rotary.rotated_q, address(rotary.rotated_q, outer, q_heads, token), exists, q_rows, config.qk_dim
             )
-
-
-@triton.jit
-def _sequence_of(offsets: tl.tensor, sequences: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """The last sequence that starts at or before the token."""
-    low, high = token * 0, sequences - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        started = tl.load(offsets + middle) <= token
-        low, high = tl.where(started, middle, low), tl.where(started, high, middle - 1)
-    return low
 
 
 @triton.jit

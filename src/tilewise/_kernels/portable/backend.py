@@ -18,8 +18,11 @@ def device_objection(problem: Problem, tensors: Tensors, insisted: bool) -> str 
     if INTERPRETED and not dtypes <= {torch.float16, torch.float32, torch.float64}:
         return "Triton's interpreter computes only float16 and float32 rightly"
     wide_float32 = tensors.q.dtype == torch.float32 and table_width(problem) == 512
-    if wide_float32 and problem.stat_planes == TRAINING_STATS and gpu.shared_memory < 160 << 10 and not INTERPRETED:
-        return "float32 gradients at a head dim over 256 do not fit this GPU's shared memory"
+    if wide_float32 and gpu.shared_memory < 160 << 10 and not INTERPRETED:
+        if problem.stat_planes == TRAINING_STATS:
+            return "float32 gradients at a head dim over 256 do not fit this GPU's shared memory"
+        if problem.front or tensors.qv is not None:
+            return "latent attention in float32 does not fit this GPU's shared memory"
     return None
 
 

@@ -13,18 +13,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewise._kernels.portable.key_source import KeySource
+from tilewise._kernels.portable.key_source import KeySource, plan_key_source
 from tilewise._kernels.portable.parts import COHORT, Cut, count_parts, plan_cut, walk_of_sequence
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
-from tilewise._kernels.portable.softmax import Running, attend
-from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
+from tilewise._kernels.portable.softmax import Extras, Running, attend, load_queries, load_second_queries
+from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode, plan_second_queries
+from tilewise._kernels.portable.trees import masking_drafts, plan_levels
 from tilewise._kernels.shared.buffers import outline_of, plan_buffer
 from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
-from tilewise._kernels.shared.rows import load_rows, store_rows
+from tilewise._kernels.shared.rows import store_rows
 from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule
-from tilewise._kernels.shared.sequences import Ragged, plan_pages, plan_ragged, span_of
+from tilewise._kernels.shared.sequences import Ragged, plan_ragged, span_of
 from tilewise._kernels.shared.statistics import LOWEST, Fill, Stats, close_rows, row_index, store_stats
 from tilewise._kernels.shared.views import View, address, strides_of
 from tilewise._kernels.shared.walks import block_count, narrowed, stored_walk
@@ -60,7 +61,7 @@ def has_few_queries(problem: Problem, tensors: Tensors) -> bool:
     """Whether this kernel is the better one for every sequence of the call."""
     if problem.packed or problem.stat_planes == TRAINING_STATS:
         return False
-    if problem.q_length <= _FEW_QUERIES:
+    if problem.q_length <= _FEW_QUERIES or tensors.parents is not None:
         return True
     idle = problem.sequences * problem.heads <= required_gpu(problem.device).processors // 3
     return problem.q_length <= MOST_DECODED and problem.k_length >= _MANY_KEYS and idle and not problem.batch_invariant
@@ -85,17 +86,18 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
 
     decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
-    q_strides, k_strides, v_strides = map(strides_of, tensors[:3])
+    q_strides, second = strides_of(tensors.q), plan_second_queries(problem, tensors)
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
     shape, make_rule = shape_of(problem), plan_rule(problem, tensors, masks.make)
-    make_ragged, pages = plan_ragged(problem, tensors), plan_pages(tensors)
+    make_ragged, source = plan_ragged(problem, tensors), plan_key_source(problem, tensors)
+    levels = plan_levels(problem, tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
         partials = new_partials() if may_split else stats.base
         outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
-        source = KeySource(View(tensors.k, *k_strides), View(tensors.v, *v_strides), pages(tensors))
+        inputs = View(tensors.q, *q_strides), second(tensors), levels(tensors), source(tensors)
         ragged, rule = make_ragged(tensors), make_rule(tensors)
-        decode(programs, View(tensors.q, *q_strides), source, outputs, shape, ragged, cut, rule, config, merging)
+        decode(programs, *inputs, outputs, shape, ragged, cut, rule, config, merging)
         if may_split:
             merge(problem.sequences * problem.heads * few, outputs, shape, ragged, cut, rule.sinks, merging)
 
@@ -105,6 +107,8 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
 @triton.jit
 def decode_kernel(
     q: View,
+    second_q: View,
+    levels: tl.tensor,
     source: KeySource,
     outputs: Outputs,
     shape: Shape,
@@ -138,8 +142,16 @@ def decode_kernel(
     real = packed_rows < span.q_length * shape.group
     rows = tl.minimum(packed_rows // shape.group, span.q_length - 1)
     heads = kv_head * shape.group + packed_rows % shape.group
-    queries = Queries(sequence, span, heads[:, None], rows[:, None])
-    q_tile = load_rows(q, address(q, span.q_row, heads, span.q_start + rows), real, config.qk_dim, config.qk_width)
+    positions = rows[:, None]
+    rows_of_levels: tl.tuple = ()
+    if levels is not None:
+        rows_of_levels = (levels + (sequence.to(tl.int64) * shape.q_length + positions) * shape.q_length,)
+        positions = tl.load(rows_of_levels[0] + positions).to(tl.int32)
+    queries = Queries(sequence, span, heads[:, None], positions)
+    q_tile = load_queries(q, address(q, span.q_row, heads, span.q_start + rows), real, config)
+    extras = Extras(
+        load_second_queries(second_q, span.q_row, heads, span.q_start + rows, real, config), (), rows_of_levels
+    )
 
     # A program without a part gets no blocks. Had it returned above, the queries' load would wait for the lengths'.
     # Triton 3.9's interpreter cannot spread a scalar condition over a mask.
@@ -148,10 +160,12 @@ def decode_kernel(
         walk = walk_of_sequence(span, shape, config.keys)
     else:
         walk = stored_walk(rule.masks.lists, sequence, kv_head, 0)
+    if levels is not None:
+        walk = masking_drafts(walk, span, config.keys)
     share = tl.where(part < parts, tl.cdiv(block_count(walk), tl.maximum(parts, 1)), 0)
     walk = narrowed(walk, walk.start + part * share, walk.start + (part + 1) * share)
     walk = without_masked_ends(walk, rule, queries, config)
-    running = attend(q_tile, queries, kv_head, source, walk, rule, rule.factor, shape, config)
+    running = attend(q_tile, extras, queries, kv_head, source, walk, rule, rule.factor, shape, config)
 
     if parts == 1:
         _finish(running, Queries(sequence, span, heads, rows), real, outputs, shape, rule.sinks, config.v_dim)

@@ -1,5 +1,6 @@
 """Tile sizes of the portable kernels, by GPU, dtype and head dim. Nothing is tuned at call time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from tilewise._kernels.shared.integers import padded, table_width
 from tilewise._kernels.shared.listing import PlannedMasks, plan_masks
 from tilewise._kernels.shared.masks import MaskTraits, Patch, is_masked
 from tilewise._kernels.shared.rule import ScoreTraits, traits_of
-from tilewise._kernels.shared.views import is_aligned
+from tilewise._kernels.shared.views import View, is_aligned, optional_view, strides_of
 from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
 
 Kernel = Literal["forward", "key_sweep", "query_sweep"]
@@ -33,7 +34,12 @@ class TileSizes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Config(ScoreTraits, MaskTraits):
-    """All that a portable attention kernel is compiled for, besides its arguments' types."""
+    """All that a portable attention kernel is compiled for, besides its arguments' types.
+
+    A score may have a second product, of `second_dim` columns. For latent keys that is their `front`, and `qk_dim`
+    counts only what follows it. If `second_is_values`, one load serves that product and the output. With `v_groups`,
+    a token's values have that many scales.
+    """
 
     rows: int
     keys: int
@@ -44,6 +50,11 @@ class Config(ScoreTraits, MaskTraits):
     precision: str
     page_size: int
     fp8_pairs: bool
+    front: int
+    second_dim: int
+    second_width: int
+    second_is_values: bool
+    v_groups: int
 
 
 # By the larger padded head dim, from 64 up. The Hopper tiles were timed on an H100: forward up to 256, and
@@ -167,6 +178,24 @@ def configure_decode(problem: Problem, tensors: Tensors, few: int) -> tuple[Conf
     return _config(problem, tensors, rows, keys, masks.traits), options, masks, tile.programs_per_processor
 
 
+def configure_chosen(kernel: Kernel, problem: Problem, tensors: Tensors) -> tuple[Config, dict[str, Any]]:
+    """Likewise for a kernel whose rows are the heads of one query."""
+    tile = tile_for(kernel, required_gpu(problem.device), tensors.q.dtype, table_width(problem))
+    rows = min(padded(problem.group), tile.rows)
+    warps = tile.warps if rows == tile.rows or table_width(problem) == 512 else 4
+    config = _config(problem, tensors, rows, tile.keys, MaskTraits(rows, tile.keys, by_keys=False))
+    return config, {"num_warps": warps, "num_stages": tile.stages}
+
+
+def plan_second_queries(problem: Problem, tensors: Tensors) -> Callable[[Tensors], View | None]:
+    """Those of a score's second product."""
+    if problem.front:
+        strides = strides_of(tensors.q)
+        return lambda tensors: View(tensors.q, *strides)
+    strides = () if tensors.qv is None else strides_of(tensors.qv)
+    return lambda tensors: optional_view(tensors.qv, strides)
+
+
 def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeSizes:
     if tensors.k.dtype not in HALF_DTYPES or required_gpu(problem.device).capability != 90:
         return _DECODE
@@ -186,15 +215,22 @@ def _loads_fp8_pairs(problem: Problem, tensors: Tensors) -> bool:
 
 
 def _config(problem: Problem, tensors: Tensors, rows: int, keys: int, masks: MaskTraits) -> Config:
+    qk_dim, second_dim = problem.qk_dim - problem.front, problem.front if tensors.qv is None else problem.v_dim
+    grouped = tensors.v_scale is not None and tensors.v_scale.ndim == 4
     return Config(
         **traits_of(problem, tensors, masks),
         rows=rows,
         keys=keys,
-        qk_dim=problem.qk_dim,
-        qk_width=padded(problem.qk_dim, 32 if tensors.q.dtype in FP8_DTYPES else 16),
+        qk_dim=qk_dim,
+        qk_width=padded(qk_dim, 32 if tensors.q.dtype in FP8_DTYPES else 16),
         v_dim=problem.v_dim,
         v_width=padded(problem.v_dim),
         precision=_precision() if tensors.q.dtype == torch.float32 else "tf32",
         page_size=problem.page_size or 0,
-        fp8_pairs=rows < 64 and _loads_fp8_pairs(problem, tensors),
+        fp8_pairs=rows < 64 and not second_dim and _loads_fp8_pairs(problem, tensors),
+        front=problem.front,
+        second_dim=second_dim,
+        second_width=padded(second_dim),
+        second_is_values=problem.values_in_keys or tensors.qv is not None,
+        v_groups=tensors.v_scale.shape[3] if grouped else 0,  # type: ignore[union-attr]
     )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tilewise._kernels import Append
 from tilewise._kernels.pytorch.sequences import Places, cache_places, cache_rows, packed_ranges
+from tilewise._kernels.pytorch.trees import levels_of
 from tilewise._kernels.shared.buffers import empty_in_order_of
 from tilewise._problem import FP8_DTYPES, NewTokens, Problem, Tensors
 
@@ -17,7 +18,11 @@ def plan_append(problem: Problem, tensors: Tensors, new: NewTokens, interleaved:
         target, valid = cache_places(problem, tensors, cache_rows(problem, tensors)[sequence], slots)
         q, k, v = tensors.q, new.k[source.outer, :, source.inner], new.v[source.outer, :, source.inner]
         if new.cos is not None and new.sin is not None:
-            positions = slots.clamp(max=problem.k_length - 1)
+            positions = slots
+            if tensors.parents is not None:
+                depths = levels_of(tensors.parents.expand(problem.sequences, -1)).diagonal(0, 1, 2)
+                positions = slots - step + depths[sequence, step]
+            positions = positions.clamp(max=problem.k_length - 1)
             cos, sin = (table[positions, None].to(problem.stats_dtype) for table in (new.cos, new.sin))
             q = empty_in_order_of(q).copy_(q)
             q[source.outer, :, source.inner] = _rotate(q[source.outer, :, source.inner], cos, sin, interleaved).to(

@@ -5,24 +5,14 @@ from torch import Tensor
 
 from tilewise._kernels import Backward, Forward
 from tilewise._kernels.pytorch import tiled
-from tilewise._kernels.pytorch.append import plan_append
 from tilewise._kernels.pytorch.functions import ListedKeys, ScoreFunction
-from tilewise._kernels.pytorch.quantize import plan_quantize, scale_by_token
-from tilewise._kernels.pytorch.scores import KEYS_PER_BLOCK, ROWS_PER_TILE, Batch
+from tilewise._kernels.pytorch.quantize import scale_by_token
+from tilewise._kernels.pytorch.scores import KEYS_PER_BLOCK, ROWS_PER_TILE, Batch, times_chosen
 from tilewise._kernels.pytorch.sequences import Cohort, cohorts
+from tilewise._kernels.pytorch.trees import levels_of
 from tilewise._kernels.shared import empty
 from tilewise._kernels.shared.buffers import empty_in_order_of, plan_outputs
-from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
-
-__all__ = ["plan_append", "plan_backward", "plan_forward", "plan_quantize", "refusal", "summary", "takes_fp8"]
-
-
-def refusal(problem: Problem, tensors: Tensors, insisted: bool) -> str | None:
-    return None
-
-
-def takes_fp8(device: torch.device) -> bool:
-    return True
+from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted, token_scales
 
 
 def summary(problem: Problem, tensors: Tensors) -> str:
@@ -33,14 +23,14 @@ def plan_forward(problem: Problem, tensors: Tensors) -> Forward:
     allocate, without_keys = plan_outputs(problem, tensors.q), empty.plan_forward(problem, tensors)
 
     @torch.autocast(problem.device.type, enabled=False)
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor | None]:
+    def run(tensors: Tensors, offered: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         if not problem.ragged:
-            out, stats = allocate()
+            out, stats = allocate(offered)
             found, planes = tiled.forward(_batch(problem, tensors, None), tensors.sinks)
             if stats is not None:
                 stats[: problem.stat_planes], stats[problem.stat_planes :] = planes[: problem.stat_planes], planes[-1]
             return out.copy_(found), stats
-        out, stats = without_keys(tensors)
+        out, stats = without_keys(tensors, offered)
         for cohort in cohorts(problem, tensors):
             found, planes = tiled.forward(_batch(problem, tensors, cohort), tensors.sinks)
             cohort.queries.put(out, found)
@@ -93,19 +83,36 @@ def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None, wanted: Wa
             listed = ListedKeys(problem, captured.lists, captured.by_mask)
             k, v = listed.without_unlisted(k, v)
 
+    def of_queries(x: Tensor) -> Tensor:
+        x = x.expand(tensors.q.shape[0], -1, problem.q_length, -1)
+        return x if cohort is None else cohort.queries.take(x)
+
     def widen(x: Tensor, scale: Tensor | None) -> Tensor:
         x = x.to(problem.stats_dtype)
         if scale is None:
             return x
+        if cohort is not None and token_scales(scale, problem.cached) is not None:
+            by_group = (scale if scale.ndim == 4 else scale[..., None]).expand(*tensors.k.shape[:3], -1)
+            return x * cohort.keys.take(by_group).repeat_interleave(x.shape[3] // by_group.shape[3], 3)
         return x * scale_by_token(scale if cohort is None else scale.expand(problem.sequences, x.shape[1])[chosen], x)
+
+    q, k, v = widen(q, tensors.q_scale), widen(k, tensors.k_scale), widen(v, tensors.v_scale)
+    if tensors.qv is not None:
+        q, k = torch.cat([q, of_queries(tensors.qv).to(q.dtype)], 3), torch.cat([k, v], 3)
+    indices = None if tensors.indices is None else of_queries(tensors.indices).long()
+    if indices is not None:
+        # Keys that no query chooses may hold NaN.
+        named = times_chosen(indices.flatten(2), slice(0, k.shape[2]))[..., None] > 0
+        k, v = k.where(named, 0), v.where(named, 0)
+    parents = None if tensors.parents is None else tensors.parents.expand(problem.sequences, -1)[chosen]
 
     scores_shape = (*q.shape[:3], k.shape[2])
     slopes = tensors.alibi_slopes
     return Batch(
         problem,
-        q=widen(q, tensors.q_scale).unflatten(1, (problem.kv_heads, problem.group)),
-        k=widen(k, tensors.k_scale),
-        v=widen(v, tensors.v_scale),
+        q=q.unflatten(1, (problem.kv_heads, problem.group)),
+        k=k,
+        v=v,
         mask=None if tensors.mask is None else tensors.mask.expand(scores_shape),
         bias=None if tensors.bias is None else tensors.bias.expand(scores_shape),
         slopes=None
@@ -116,4 +123,6 @@ def _batch(problem: Problem, tensors: Tensors, cohort: Cohort | None, wanted: Wa
         diagonal=problem.k_length - problem.q_length if cohort is None else cohort.diagonal,
         score_function=score_function,
         listed=listed,
+        indices=indices,
+        levels=None if parents is None else levels_of(parents),
     )

@@ -30,6 +30,8 @@ class Batch:
     diagonal: int  # The key on which the first query lies
     score_function: ScoreFunction | None
     listed: ListedKeys | None
+    indices: Tensor | None  # (sequences, kv_heads or 1, queries, count)
+    levels: Tensor | None  # Of a tree of drafts
 
     def by_group(self, x: Tensor) -> Tensor:
         return x.unflatten(1, self.q.shape[1:3])
@@ -39,6 +41,7 @@ class Batch:
 
     def key_blocks(self, rows: slice) -> Iterator[slice]:
         """The blocks in which these rows see a key."""
+        rows = rows if self.levels is None else slice(0, rows.stop)
         start = max(rows.start + self.diagonal - self.problem.left, 0)
         stop = min(rows.stop + self.diagonal + self.problem.right, self.k.shape[2])
         if chunk := self.problem.chunk:
@@ -61,20 +64,36 @@ class Batch:
             squashed = torch.tanh(scores * (problem.scale / problem.softcap))
             scores = squashed * (problem.softcap * LOG2_E)
             pull_back = functools.partial(_through_tanh, squashed)
-        own_keys = self._positions(rows)[:, None] + self.diagonal
-        distance = self._positions(keys) - own_keys
+        own_keys, key_positions = self._positions(rows)[:, None] + self.diagonal, self._positions(keys)
+        if self.levels is not None:
+            own_keys, key_positions = self._along_tree(self.levels[:, None, None], rows, key_positions)
+        distance = key_positions - own_keys
         if self.slopes is not None:
             scores -= self.by_group(self.slopes)[..., None, None] * LOG2_E * distance.abs()
         if self.bias is not None:
             scores += _in_base_2(self.by_group(self.bias[..., rows, keys]).to(scores.dtype))
         hidden = (distance < -problem.left) | (distance > problem.right)
         if problem.chunk is not None:
-            hidden = hidden | (self._positions(keys) // problem.chunk != own_keys // problem.chunk)
+            hidden = hidden | (key_positions // problem.chunk != own_keys // problem.chunk)
         if self.mask is not None:
             hidden = hidden | ~self.by_group(self.mask[..., rows, keys])
         if self.listed is not None:
             hidden = hidden | ~self.listed.seen(rows, self._inputs(rows, keys))
+        if self.indices is not None:
+            hidden = hidden | (times_chosen(self.indices[:, :, None, rows], keys) == 0)
         return scores.masked_fill_(hidden, -torch.inf), pull_back
+
+    def _along_tree(self, levels: Tensor, rows: slice, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """A draft's position follows its depth. To each query, the drafts off its own path lie in the future."""
+        own_keys = levels.diagonal(0, 3, 4)[..., rows, None] + self.diagonal
+        drafts = keys - self.diagonal
+        of_keys = levels[..., rows, drafts.clamp(min=0)]
+        on_path = of_keys >= max(-self.diagonal, 0)
+        return own_keys, keys.where(drafts < 0, (of_keys + self.diagonal).where(on_path, own_keys + 1))
+
+    def counted(self, weights: Tensor, rows: slice, keys: slice) -> Tensor:
+        """A key counts as often as it is chosen."""
+        return weights if self.indices is None else weights * times_chosen(self.indices[:, :, None, rows], keys)
 
     def drop(self, weights: Tensor, rows: slice, keys: slice) -> Tensor:
         if self.seed is None:
@@ -90,6 +109,15 @@ class Batch:
 
     def _positions(self, piece: slice) -> Tensor:
         return torch.arange(piece.start, piece.stop, device=self.q.device)
+
+
+def times_chosen(indices: Tensor, keys: slice) -> Tensor:
+    """How often each of these keys occurs along the last axis."""
+    count = keys.stop - keys.start
+    columns = (indices - keys.start + 1).clamp(0, count + 1)
+    return indices.new_zeros(*indices.shape[:-1], count + 2).scatter_add_(-1, columns, torch.ones_like(columns))[
+        ..., 1:-1
+    ]
 
 
 def grouped_product(by_query: Tensor, shared: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ def forward(batch: Batch, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         for keys in batch.key_blocks(rows):
             scores, _ = batch.scores(rows, keys)
             new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
-            weights, correction = scores.sub_(new_max).exp2_(), torch.exp2(row_max - new_max)
+            weights = batch.counted(scores.sub_(new_max).exp2_(), rows, keys)
+            correction = torch.exp2(row_max - new_max)
             row_sum = row_sum * correction + weights.sum(-1, keepdim=True)
             total = total * correction + grouped_product(batch.drop(weights, rows, keys), batch.v[:, :, keys])
             row_max = new_max
@@ -47,7 +48,9 @@ def backward(
         queries, upstream = batch.q[..., rows, :], d_out[..., rows, :]
         for keys in batch.key_blocks(rows):
             scores, pull_back = batch.scores(rows, keys)
-            weights = scores.sub_(rounded[..., rows, :]).sub_(remainder[..., rows, :]).exp2_()
+            weights = batch.counted(
+                scores.sub_(rounded[..., rows, :]).sub_(remainder[..., rows, :]).exp2_(), rows, keys
+            )
             dv[:, :, keys] += batch.drop(weights, rows, keys).flatten(2, 3).mT @ upstream.flatten(2, 3)
             d_weights = batch.drop(grouped_product(upstream, batch.v[:, :, keys].mT), rows, keys)
             d_scores = weights * (d_weights - delta[..., rows, :])

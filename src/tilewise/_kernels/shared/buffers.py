@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._problem import NO_STATS, SCALE_BLOCK, Problem
+from tilewise._problem import SCALE_BLOCK, Problem
 
 
 def strides_in_order_of(like: Tensor, width: int) -> tuple[int, ...]:
@@ -56,13 +56,19 @@ def plan_memory_for(outline: Tensor, device: torch.device) -> Callable[[], Tenso
     return lambda: on_current_gpu(shape, strides, dtype) if current_gpu() == index else anywhere()
 
 
-def plan_outputs(problem: Problem, q: Tensor) -> Callable[[], tuple[Tensor, Tensor | None]]:
-    """Makes a forward pass's output, and its row statistics if it has any."""
-    new_out = allocator(q, problem.v_dim, problem.out_dtype)
-    if problem.stat_planes == NO_STATS:
-        return lambda: (new_out(), None)
-    new_stats = plan_buffer(problem.stats_shape, problem.stats_dtype, problem.device)
-    return lambda: (new_out(), new_stats())
+def plan_outputs(problem: Problem, q: Tensor) -> Callable[[Tensor | None], tuple[Tensor, Tensor | None]]:
+    """Makes a forward pass's output, unless one is offered that lies as it would, and any row statistics."""
+    outline = outline_of(q, problem.v_dim, problem.out_dtype)
+    new_out = plan_memory_for(outline, problem.device)
+    new_stats = plan_buffer(problem.stats_shape, problem.stats_dtype, problem.device) if problem.stat_planes else None
+    moving = [(axis, stride) for axis, stride in enumerate(outline.stride()) if outline.shape[axis] > 1]
+
+    def allocate(out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if out is None or out.data_ptr() & 15 or any(out.stride(axis) != stride for axis, stride in moving):
+            out = new_out()
+        return out, new_stats and new_stats()
+
+    return allocate
 
 
 def quantized_buffers(x: Tensor, dtype: torch.dtype, by_block: bool) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,8 @@ def takes(problem: Problem) -> bool:
 def plan_forward(problem: Problem, tensors: Tensors) -> Forward:
     allocate = plan_outputs(problem, tensors.q)
 
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor | None]:
-        out, stats = allocate()
+    def run(tensors: Tensors, offered: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        out, stats = allocate(offered)
         if stats is not None:
             stats[0] = -torch.inf if tensors.sinks is None else tensors.sinks[:, None]
             stats[1:2], stats[2:] = stats[0] * LOG2_E, 0

@@ -12,7 +12,7 @@ def padded(dim: int, least: int = 16) -> int:
 
 def table_width(problem: Problem) -> int:
     """The head dim by which tile sizes are looked up."""
-    return padded(max(problem.qk_dim, problem.v_dim), 64)
+    return problem.front or padded(max(problem.qk_dim, problem.v_dim), 64)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from tilewise._kernels.shared.masks import NO_MASKS, Masks, MaskTraits
 from tilewise._kernels.shared.statistics import LN_2, LOG2_E
 from tilewise._kernels.shared.views import View, address, optional_view, plain_strides_of, strides_of, varies_by_row
 from tilewise._mods.emit import KernelFunctions, kernel_functions
-from tilewise._problem import Problem, Tensors, scale_grid
+from tilewise._problem import Problem, Tensors, scale_grid, token_scales
 
 SCALE_BLOCK = tl.constexpr(_problem.SCALE_BLOCK)
 # Under half a rounding step of the lowest float32.
@@ -107,6 +107,8 @@ def _option_strides(problem: Problem, t: Tensors) -> list[tuple[Any, ...]]:
     strides.append(() if t.bias is None else strides_of(t.bias.expand(problem.pairs_shape)))
     q_sizes, k_sizes = (problem.heads, problem.q_length), (problem.kv_heads, problem.k_length)
     for scale, sizes in ((t.q_scale, q_sizes), (t.k_scale, k_sizes), (t.v_scale, k_sizes)):
+        # Scales for each token belong to the key source.
+        scale = None if token_scales(scale, problem.cached) is not None else scale
         strides.append(() if scale is None else plain_strides_of(scale_grid(scale, problem.sequences, *sizes)))
     return strides
 

@@ -57,6 +57,17 @@ def packed_range(offsets: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, 
 
 
 @triton.jit
+def sequence_of(offsets: tl.tensor, sequences: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before the token."""
+    low, high = token * 0, sequences - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        started = tl.load(offsets + middle) <= token
+        low, high = tl.where(started, middle, low), tl.where(started, high, middle - 1)
+    return low
+
+
+@triton.jit
 def cache_row_of(ragged: Ragged, sequence: tl.tensor) -> tl.tensor:
     """As the caller gave it, which may be out of range."""
     row = sequence

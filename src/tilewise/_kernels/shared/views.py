@@ -52,7 +52,7 @@ def varies_by_row(pairs: Tensor) -> bool:
 
 
 def optional_view(tensor: Tensor | None, strides: Sequence[Any]) -> View | None:
-    return None if tensor is None else View(tensor, *strides)
+    return None if tensor is None or not strides else View(tensor, *strides)
 
 
 def _moving_strides(tensor: Tensor) -> list[int]:

@@ -1,0 +1,1 @@
+from tests.support.backends import backend  # noqa: F401
