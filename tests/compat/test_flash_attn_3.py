@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import tilewise
 from tests.compat.flash_helpers import assert_close, compare_batched, exact, int32, normal, spans, tables, turned
 from tests.support.oracle import results_of
 from tilewise.compat import flash_attn_interface as fa3
@@ -221,25 +220,6 @@ def test_a_descale_broadcasts(scale):
         assert_close(out, exact(*(x[0].float() * 1.5 for x in (q, k, v))), 0.03)
 
 
-@pytest.mark.parametrize("scale", [None, 0.1])
-def test_the_advice_for_qv_gives_what_flash_attention_3_computes(scale):
-    q, k, v, qv = normal(*[(1, 3, 1, 64)] * 2, *[(1, 3, 1, 256)] * 2)
-    with pytest.raises(ValueError, match="append it to q, and the values to the keys"):
-        fa3.flash_attn_func(q, k, v, scale, qv=qv)
-    out = fa3.flash_attn_func(torch.cat([q, qv], -1), torch.cat([k, v], -1), v, scale)
-    q, k, v, qv = (x[0, :, 0].double() for x in (q, k, v, qv))
-    assert_close(out[0, :, 0], ((q @ k.T + qv @ v.T) * (scale or 320**-0.5)).softmax(-1) @ v)
-
-
-def test_the_advice_for_qv_past_the_widest_head_works():
-    q, k, v, qv = normal(*[(1, 3, 1, 64)] * 2, *[(1, 3, 1, 512)] * 2)
-    with pytest.raises(ValueError, match=r"^qv .* 576.*tilewise\.attention.*backend='torch'"):
-        fa3.flash_attn_func(q, k, v, qv=qv)
-    joined = torch.cat([q, qv], -1), torch.cat([k, v], -1), v
-    out = tilewise.attention(*(x.transpose(1, 2) for x in joined), backend="torch")
-    assert_close(out[0].transpose(0, 1), exact(*(x[0] for x in joined)))
-
-
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_combine_joins_attention_over_parts_of_the_keys(dtype):
     q, k, v = normal((2, 5, 4, 8), *[(2, 9, 2, 8)] * 2)
@@ -263,15 +243,11 @@ def test_combine_reads_no_part_that_saw_no_key():
 
 
 X = torch.zeros(1, 4, 2, 8)
-EVERYWHERE = [{"qv": X}, {"attention_chunk": 2}, {"pack_gqa": True}, {"sm_margin": 8}]
-EVERYWHERE += [{f"{name}_descale": torch.ones(1, 2)} for name in "qkv"]
-CACHED = [
-    {"scheduler_metadata": int32([0])},
-    {"page_table": torch.zeros(1, 1)},
-]
+EVERYWHERE = [{"qv": X[..., :4]}, *({f"{name}_descale": torch.ones(1, 2)} for name in "qkv")]
+CACHED = [{"out": X.half()}, {"page_table": torch.zeros(1, 1)}]
 
 
-@pytest.mark.parametrize("option", [*EVERYWHERE, {"num_splits": 2}], ids=lambda option: next(iter(option)))
+@pytest.mark.parametrize("option", EVERYWHERE, ids=lambda option: next(iter(option)))
 def test_refusals_name_the_argument(option):
     with pytest.raises(ValueError, match=f"^{next(iter(option))}"):
         fa3.flash_attn_func(X, X, X, **option)

@@ -12,7 +12,7 @@ from tests.support.backends import AUTOMATIC
 from tests.support.odd_values import odd_arguments
 from tilewise.compat import flash_attn as fa
 from tilewise.compat import flash_attn_interface as fa3
-from tilewise.compat import tutorials
+from tilewise.compat import flash_mla, tutorials
 from tilewise.compat.flash_attn import bert_padding
 from tilewise.compat.flash_attn.layers import rotary
 
@@ -61,6 +61,10 @@ def cases():
         tensors(x=(6, 2, 8)) | turns | {"inplace": True, "cu_seqlens": offsets, "max_seqlen": 4},
     ]
     for_kernels = {name: x.to(AUTOMATIC.device) for name, x in seq_first.items()}
+    latent = tensors(qv=(2, 3, 4, 8), out=(2, 3, 4, 8), sinks=(4,))
+    decoding = {"block_table": table, "cache_seqlens": starts, "head_dim_v": 4, "tile_scheduler_metadata": None}
+    quantised, slots = torch.zeros(2, 2, 1, 656, dtype=torch.uint8), int32([[[0, 3]], [[2, -1]]])
+    prefill = {"cu_seqlens_qo": offsets, "cu_seqlens_kv": offsets, "max_seqlen_qo": 4, "max_seqlen_kv": 4}
     return {
         fa.flash_attn_func: [tensors(**dense, alibi_slopes=(4,))],
         fa.flash_attn_kvpacked_func: [tensors(q=(2, 3, 4, 8), kv=(2, 3, 2, 2, 8))],
@@ -75,17 +79,43 @@ def cases():
             tensors(**dense, **caches) | appending | {"causal": True, "block_table": table},
             tensors(**dense, **caches) | appending | {"cache_batch_idx": int32([1, 0]), "cache_leftpad": starts},
         ],
-        fa3.flash_attn_func: [tensors(fp8, **dense) | descales],
+        fa3.flash_attn_func: [tensors(fp8, **dense) | descales, tensors(**dense, qv=(2, 3, 4, 8))],
         fa3.flash_attn_qkvpacked_func: [tensors(qkv=(2, 3, 8, 8)) | {"num_heads_q": 4}],
         fa3.flash_attn_varlen_func: [
             tensors(**packed) | lengths,
             tensors(fp8, **packed) | lengths | descales | {"seqused_q": starts, "seqused_k": starts},
+            tensors(**dense) | latent | {"cu_seqlens_q": None, "cu_seqlens_k": None, "seqused_q": starts},
+            tensors(**packed, out=(6, 4, 8))
+            | tensors(k=(2, 8, 2, 8), v=(2, 8, 2, 8))
+            | {"cu_seqlens_q": offsets, "cu_seqlens_k": None, "page_table": table, "seqused_k": starts},
         ],
         fa3.flash_attn_with_kvcache: [
             tensors(fp8, **dense, **caches) | appending | descales | {"rotary_seqlens": starts},
             tensors(**packed, **caches)
             | {"cache_seqlens": starts, "page_table": table, "cu_seqlens_q": offsets, "max_seqlen_q": 4}
             | {"cu_seqlens_k_new": int32([0, 3, 6])},
+            tensors(**packed | {"q": (2, 3, 4, 8)}, **caches)
+            | latent
+            | {"cache_seqlens": starts, "cu_seqlens_k_new": offsets},
+        ],
+        fa3.get_scheduler_metadata: [{"batch_size": 2, "max_seqlen_q": 1, "max_seqlen_k": 2, "cache_seqlens": starts}],
+        flash_mla.FlashMLASchedMeta: [{}],
+        flash_mla.get_mla_metadata: [{"cache_seqlens": starts}],
+        flash_mla.flash_mla_with_kvcache: [
+            tensors(fp8, q=(2, 3, 4, 8), k_cache=(2, 8, 1, 8)) | tensors(descale_q=(1,), descale_k=(1,)) | decoding,
+            tensors(torch.bfloat16, q=(2, 1, 2, 576), attn_sink=(2,))
+            | decoding
+            | {"head_dim_v": 512, "k_cache": quantised, "indices": slots, "topk_length": starts}
+            | {"extra_k_cache": quantised, "extra_indices_in_kvcache": slots, "extra_topk_length": starts},
+        ],
+        flash_mla.flash_mla_sparse_fwd: [
+            tensors(q=(2, 4, 8), kv=(5, 1, 8), attn_sink=(4,))
+            | {"indices": slots, "sm_scale": 0.5, "d_v": 4, "topk_length": starts}
+        ],
+        flash_mla.flash_attn_varlen_func: [tensors(**packed) | prefill | {"is_varlen": False}],
+        flash_mla.flash_attn_varlen_kvpacked_func: [tensors(q=(6, 4, 8), kv=(6, 2, 12)) | prefill | {"head_dim_qk": 8}],
+        flash_mla.flash_attn_varlen_qkvpacked_func: [
+            tensors(qkv=(6, 2, 20)) | {"cu_seqlens": offsets, "max_seqlen": 4, "head_dim_qk": 8}
         ],
         fa3.flash_attn_combine: [tensors(out_partial=(2, 2, 3, 4, 8), lse_partial=(2, 2, 3, 4), out=(2, 3, 4, 8))],
         bert_padding.index_first_axis: [tensors(input=(6, 4)) | indices],
@@ -132,7 +162,7 @@ def test_an_odd_argument_gives_a_result_or_is_named(function, index):
 
 
 def test_every_public_name_is_tried():
-    modules = (tilewise.compat, fa, fa3, tutorials, bert_padding, rotary)
+    modules = (tilewise.compat, fa, fa3, flash_mla, tutorials, bert_padding, rotary)
     public = [getattr(module, name) for module in modules for name in module.__all__]
     called = {item if item is rotary.RotaryEmbedding else getattr(item, "apply", item) for item in public}
     assert called == {STAND_INS.get(function, function) for function in cases()}

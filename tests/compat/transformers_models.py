@@ -36,6 +36,16 @@ _QWEN_VL = {
 }
 _QWEN_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1, "initializer_range": 0.3}
 _NEWER_QWEN_TOWER = {**_QWEN_TOWER, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+# Many heads make it unlikely that an indexer scores two keys at exactly zero, and so has a tie to break.
+_INDEXED = {**_COMMON, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 2} | {
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "mlp_layer_types": ["dense"] * 2,
+    "index_topk": WINDOW,
+    "index_n_heads": 16,
+    "index_head_dim": 32,
+}
 _FAMILIES = {
     "llama": _DECODER,
     "mistral": {**_DECODER, "sliding_window": WINDOW},
@@ -61,6 +71,8 @@ _FAMILIES = {
     | {"layer_types": ["compressed_sparse_attention", "sliding_attention"], "index_n_heads": 2, "index_head_dim": 16}
     | {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_layer_types": ["moe"] * 2}
     | {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2},
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": {**_INDEXED, "indexer_types": ["full", "shared"]},
     "gemma4_text": {**_GEMMA4, "num_hidden_layers": 4, "layer_types": _TWO_KINDS["layer_types"] * 2}
     | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
     "diffusion_gemma": {

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewise._api.arguments import (
@@ -82,6 +83,11 @@ def score_options(scale: float | None, causal: bool, window_size: Window, softca
     softcap = optional_float("softcap", softcap)
     softcap = None if softcap is None or softcap <= 0 else softcap
     return {"scale": scale, "causal": causal, "window": window, "softcap": softcap}
+
+
+def infinite_where_keyless(lse: Tensor) -> Tensor:
+    """flash-attn 2 and FlashMLA mark a row that sees no key with +inf."""
+    return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
 def split_count(num_splits: int | None) -> int | None:

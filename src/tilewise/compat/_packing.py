@@ -46,6 +46,10 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
+def equal_offsets(sequences: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(sequences + 1, dtype=torch.int32, device=device) * length
+
+
 def locate_tokens(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """Each token's sequence, and its index within it. Tokens past the last offset count on from the last sequence."""
     every = torch.arange(tokens, device=offsets.device)

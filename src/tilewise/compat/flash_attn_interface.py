@@ -1,6 +1,7 @@
 """The interface of FlashAttention-3 (Shah et al., github.com/Dao-AILab/flash-attention), running on tilewise.
 
-docs/adapters.md lists what differs.
+The keyword-only arguments are those that SGLang's fork adds. pack_gqa, sm_margin and scheduler_metadata tune
+FlashAttention-3's own kernels, and have no effect. docs/adapters.md lists what differs.
 """
 
 import functools
@@ -10,16 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._api.arguments import PACKED, Window, check_rank, flag, optional_int, required_tensor
+from tilewise._api.arguments import Window, flag, optional_int, required_tensor
 from tilewise._api.dense import attention
-from tilewise._api.merge import merge_attention
-from tilewise._api.varlen import varlen_attention
-from tilewise._checks import FLOAT_DTYPES
-from tilewise._problem import FP8_DTYPES, MAX_HEAD_DIM
+from tilewise._problem import FP8_DTYPES
+from tilewise.compat._combine import flash_attn_combine
 from tilewise.compat._descale import for_each_head, widened
 from tilewise.compat._flash import (
     IN_QKV,
-    check_tokens,
     heads_first,
     score_options,
     split_count,
@@ -27,8 +25,9 @@ from tilewise.compat._flash import (
     with_flash_names,
 )
 from tilewise.compat._flash_cache import attend_to_cache
-from tilewise.compat._packing import check_beside, check_indices, count_sequences, used_first
-from tilewise.compat._wrapping import forward_only, outside_autocast
+from tilewise.compat._flash_packed import attend_to_packed
+from tilewise.compat._qv import check_like_output, dense_with_qv
+from tilewise.compat._wrapping import forward_only, outside_autocast, with_their_names
 
 # The release whose interface this is.
 __version__ = "3.0.0"
@@ -39,6 +38,7 @@ __all__ = [
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
 ]
 
 
@@ -67,9 +67,12 @@ def flash_attn_func(
     With return_attn_probs it gives the output and the log-sum-exp.
     """
     q, k, v = heads_first("q", q), heads_first("k", k), heads_first("v", v)
-    _refuse("attention", q, qv, attention_chunk, pack_gqa, sm_margin, num_splits)
     call = outside_autocast(attention, q, k, v)
-    if q.dtype in FP8_DTYPES:
+    if qv is not None:
+        check_like_output(q.transpose(1, 2), v, qv)
+        call = outside_autocast(functools.partial(dense_with_qv, qv=qv.transpose(1, 2)), q, k, v)
+        call = forward_only(call, "attention with qv", q, k, v, qv)
+    elif q.dtype in FP8_DTYPES:
         call = forward_only(call, "FP8 attention", q, k, v, q_descale, k_descale, v_descale)
     found = call(
         q,
@@ -78,6 +81,7 @@ def flash_attn_func(
         q_scale=None if q_descale is None else for_each_head("q", q, q_descale, q.shape[0], q.shape[1], "q"),
         k_scale=k_descale,
         v_scale=v_descale,
+        chunk=_chunk(attention_chunk),
         deterministic=deterministic,
         return_lse=return_attn_probs,
         **score_options(softmax_scale, causal, window_size, softcap),
@@ -122,10 +126,10 @@ def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -142,33 +146,35 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """`tilewise.varlen_attention` on (tokens, heads, dim). The offsets say all that the two maximum lengths do.
 
-    seqused_q and seqused_k keep only the first tokens of each sequence; the other queries get zeros.
+    Tokens whose offsets are None are a batch, (batch, seq, heads, dim). seqused_q and seqused_k keep only the first
+    tokens of each sequence; the other queries get zeros. With page_table, k and v are pages that hold seqused_k keys.
     """
+    with_lse = flag("return_attn_probs", return_attn_probs) | flag("return_softmax_lse", return_softmax_lse)
+    if page_table is not None:
+        if seqused_k is None or seqused_q is not None or cu_seqlens_k is not None:
+            raise ValueError("page_table takes its lengths from seqused_k; pass that, and no seqused_q or cu_seqlens_k")
+        found = _paged(
+            q, k, v, qv=qv, cache_seqlens=seqused_k, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
+            q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, softmax_scale=softmax_scale, causal=causal,
+            window_size=window_size, attention_chunk=attention_chunk, softcap=softcap, return_softmax_lse=with_lse,
+            sinks=sinks, out=out,
+        )  # fmt: skip
+        return found[:2] if with_lse else found
     q = widened("q", q, q_descale, "cu_seqlens_q", cu_seqlens_q)
     k = widened("k", k, k_descale, "cu_seqlens_k", cu_seqlens_k)
     v = widened("v", v, v_descale, "cu_seqlens_k", cu_seqlens_k)
-    _refuse("varlen_attention", q, qv, attention_chunk, pack_gqa, sm_margin, num_splits)
-    if seqused_q is not None:
-        q_order, cu_seqlens_q = _used_first("q", q, cu_seqlens_q, seqused_q)
-        q = q[q_order]
-    if seqused_k is not None:
-        k_order, cu_seqlens_k = _used_first("k", k, cu_seqlens_k, seqused_k)
-        check_rank("v", v, PACKED)
-        if v.shape[0] != k.shape[0]:
-            raise ValueError(f"k has {k.shape[0]} tokens and v has {v.shape[0]}; they must be equal")
-        k, v = k[k_order], v[k_order]
     options = score_options(softmax_scale, causal, window_size, softcap)
-    found = outside_autocast(varlen_attention, q, k, v)(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, deterministic=deterministic, return_lse=return_attn_probs, **options
-    )
-    out, lse = found if return_attn_probs else (found, None)
-    if seqused_q is not None:
-        restore = q_order.argsort()
-        out, lse = out[restore], None if lse is None else lse[:, restore]
-    return out.contiguous() if lse is None else (out.contiguous(), lse)
+    options.update(chunk=_chunk(attention_chunk), sinks=sinks, deterministic=deterministic, return_lse=with_lse)
+    result, lse = attend_to_packed(q, k, v, qv, out, (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k), options)
+    return result if lse is None else (result, lse)
 
 
 @with_flash_names(block_table="page_table", return_lse="return_softmax_lse")
@@ -203,6 +209,9 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """`tilewise.cached_attention` on (batch, seq, heads, dim), or on (tokens, heads, dim) with cu_seqlens_q.
 
@@ -211,9 +220,7 @@ def flash_attn_with_kvcache(
     With return_softmax_lse it gives the output, the log-sum-exp, and two empty tensors in place of the partial sums.
     """
     q = widened("q", q, q_descale, "cu_seqlens_q", cu_seqlens_q)
-    _refuse("cached_attention", q, qv, attention_chunk, pack_gqa, sm_margin)
-    if scheduler_metadata is not None:
-        raise ValueError("scheduler_metadata plans FlashAttention-3's own kernel; leave it unset")
+    chunk = _chunk(attention_chunk)
     # FP8 tokens come in the cache's units, and the cache divides what it is given by its scale.
     if isinstance(k, Tensor) and k.dtype in FP8_DTYPES:
         k = widened("k", k, k_descale, "cu_seqlens_k_new", cu_seqlens_k_new)
@@ -227,81 +234,47 @@ def flash_attn_with_kvcache(
         rotary_interleaved=rotary_interleaved,
         k_scale=k_descale,
         v_scale=v_descale,
+        chunk=chunk,
+        sinks=sinks,
         splits=split_count(num_splits),
         return_lse=return_softmax_lse,
     )
-    out, lse = attend_to_cache(
+    result, lse = attend_to_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, options,
+        qv=qv,
+        out=out,
         q_offsets=cu_seqlens_q,
         new_offsets=cu_seqlens_k_new,
         rotary_starts=rotary_seqlens,
-        is_local=None if rotary_cos is None else functools.partial(_is_local, q, max_seqlen_q),
+        is_local=None if rotary_cos is None else functools.partial(_is_local, q, max_seqlen_q, chunk),
     )  # fmt: skip
-    return out.contiguous() if lse is None else (out.contiguous(), lse, lse.new_empty(0), lse.new_empty(0))
+    result = result.contiguous() if out is None else result
+    return result if lse is None else (result, lse, lse.new_empty(0), lse.new_empty(0))
 
 
-def flash_attn_combine(
-    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
-    """`tilewise.merge_attention` on (splits, batch, seq, heads, dim) and (splits, batch, seq, heads).
+_paged = with_their_names(k_cache="k", v_cache="v", cache_seqlens="seqused_k")(flash_attn_with_kvcache)
 
-    It gives the output, written to `out` if that is given, and the log-sum-exp, (batch, seq, heads).
+
+def get_scheduler_metadata(
+    batch_size: int, max_seqlen_q: int, max_seqlen_k: int, *description: Any, **more: Any
+) -> Tensor:
+    """An empty int32 tensor to pass as `scheduler_metadata`, from which tilewise's kernels need nothing.
+
+    It takes FlashAttention-3's arguments, and those of vLLM's and SGLang's forks, which name them differently.
     """
-    check_beside("lse_partial", lse_partial, "out_partial", required_tensor("out_partial", out_partial))
-    if out_partial.ndim != 5 or out_partial.shape[0] == 0 or lse_partial.shape != out_partial.shape[:-1]:
-        raise ValueError(
-            f"out_partial has shape {tuple(out_partial.shape)} and lse_partial {tuple(lse_partial.shape)}; they must "
-            "be (splits, batch, seq, heads, dim) and (splits, batch, seq, heads), with at least one split"
-        )
-    if out_partial.dtype not in FLOAT_DTYPES or lse_partial.dtype != torch.float32:
-        raise TypeError(f"out_partial is {out_partial.dtype} and lse_partial {lse_partial.dtype}; cast both to float32")
-    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
-        raise TypeError("out_dtype must be torch.float16, torch.bfloat16, torch.float32 or None")
-    if out is None:
-        out = out_partial.new_empty(out_partial.shape[1:], dtype=out_dtype)
-    check_beside("out", out, "out_partial", out_partial)
-    if out.shape != out_partial.shape[1:] or out.dtype not in FLOAT_DTYPES or out_dtype not in (None, out.dtype):
-        raise ValueError(
-            f"out is {out.dtype} of shape {tuple(out.shape)}; it must be floats in any out_dtype that is given, "
-            f"of shape {tuple(out_partial.shape[1:])}, like one split of out_partial"
-        )
-    if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out requires a gradient, so it cannot be overwritten; leave it unset")
-    merged, lse = merge_attention(list(zip(out_partial.float(), lse_partial, strict=True)))
-    # As an attention call's own log-sum-exp, it has its sequence last in memory.
-    return out.copy_(merged), lse.transpose(1, 2).contiguous().transpose(1, 2)
+    lengths = description[3] if len(description) > 3 else more.get("cache_seqlens")
+    return required_tensor("cache_seqlens", lengths).new_empty(0, dtype=torch.int32)
 
 
-def _refuse(
-    core_call: str, q: Tensor, qv: Any, attention_chunk: int, pack_gqa: Any, sm_margin: int, num_splits: Any = None
-) -> None:
-    if qv is not None:
-        advice = "qv is not supported; append it to q, and the values to the keys, along the head dim"
-        dim = sum(x.shape[-1] for x in (q, qv) if isinstance(x, Tensor) and x.ndim and not x.is_nested)
-        if dim > MAX_HEAD_DIM:
-            advice += (
-                f". That makes {dim}, too wide for the kernels, so then call tilewise.{core_call}(..., backend='torch')"
-            )
-        raise ValueError(advice)
-    if flag("attention_chunk", attention_chunk):
-        raise ValueError("attention_chunk is not supported; make each chunk a sequence of flash_attn_varlen_func")
-    if pack_gqa is not None:
-        raise ValueError("pack_gqa cannot be set, as each kernel has its own way with grouped heads; leave it None")
-    if flag("sm_margin", sm_margin):
-        raise ValueError("sm_margin is not supported, as the kernels use every multiprocessor; leave it 0")
-    if (optional_int("num_splits", num_splits) or 0) > 1:
-        raise ValueError(f"num_splits is {num_splits}, which only flash_attn_with_kvcache takes; leave it unset")
+def _chunk(attention_chunk: int | None) -> int | None:
+    chunk = optional_int("attention_chunk", attention_chunk)
+    return None if chunk is None or chunk < 1 else chunk
 
 
-def _is_local(q: Tensor, max_seqlen_q: int | None, window: Window, capacity: int) -> bool:
+def _is_local(q: Tensor, max_seqlen_q: int | None, chunk: int | None, window: Window, capacity: int) -> bool:
     """FlashAttention-3 turns off each side that can hide no key, which is sooner than flash-attn 2 does."""
+    if chunk is not None:
+        return True
     queries = q.shape[1] if q.ndim == 4 else optional_int("max_seqlen_q", max_seqlen_q) or q.shape[0]
     left, right = window
     return (left is not None and left < capacity - 1) or (right is not None and right < queries - 1)
-
-
-def _used_first(name: str, x: Tensor, offsets: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
-    offsets_name = f"cu_seqlens_{name}"
-    check_tokens(name, x, offsets_name, required_tensor(offsets_name, offsets))
-    check_indices(f"seqused_{name}", used, offsets_name, offsets, count_sequences(name, x, offsets_name, offsets))
-    return used_first(offsets, used, x.shape[0])

@@ -9,6 +9,7 @@ from transformers.utils.import_utils import is_tracing
 from tilewise import attention, cached_attention, flex_attention, varlen_attention
 from tilewise._api.arguments import autocast
 from tilewise.compat._transformers import packing, separation
+from tilewise.compat._transformers.chosen_keys import ChosenKeys, attend_to_chosen
 from tilewise.compat._transformers.function_mask import FunctionMask
 from tilewise.compat._transformers.visibility import UNPADDED_CAUSAL, Visibility, spans_as_mask
 
@@ -16,8 +17,7 @@ from tilewise.compat._transformers.visibility import UNPADDED_CAUSAL, Visibility
 _NOT_SUPPORTED = {
     "output_attentions": "the weights are never stored",
     "head_mask": "heads are not masked",
-    "indices": "keys are not chosen by index",
-    "block_indices": "keys are not chosen by index",
+    "block_indices": "keys are chosen one by one, not by block",
     "sinks": "a sink belongs to a head, not to a token",
     "cache": "the paged cache of continuous batching is not read",
 }
@@ -28,7 +28,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Visibility | FunctionMask | Tensor | None = None,
+    attention_mask: Visibility | FunctionMask | ChosenKeys | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -38,6 +38,7 @@ def attend(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     position_ids: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """(batch, heads, seq, dim) in, (batch, seq, heads, dim) out. A mask overrides is_causal.
@@ -49,6 +50,12 @@ def attend(
             raise ValueError(
                 f"{name} is set, but with tilewise {_NOT_SUPPORTED[name]}; use attn_implementation='eager'"
             )
+
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if isinstance(attention_mask, ChosenKeys):
+        return attend_to_chosen(query, key, value, attention_mask.indices, None, position_bias, dropout, options), None
+    if indices is not None and not isinstance(attention_mask, Tensor):
+        raise ValueError("indices is set without the mask that its indexer read; use attn_implementation='eager'")
 
     mask, bias, by_function = None, position_bias, None
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -76,14 +83,7 @@ def attend(
     if seen.filled is not None:
         key, value = key[:, :, : seen.filled], value[:, :, : seen.filled]
         bias = None if bias is None else bias[..., : seen.filled]
-    options: dict[str, Any] = {
-        "causal": seen.causal,
-        "window": seen.window,
-        "chunk": seen.chunk,
-        "scale": scaling,
-        "softcap": softcap,
-        "sinks": s_aux,
-    }
+    options |= {"causal": seen.causal, "window": seen.window, "chunk": seen.chunk}
 
     q_offsets = k_offsets = seen.offsets
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
@@ -121,6 +121,8 @@ def attend(
         mask = spans_as_mask(spans, key.shape[2])
     elif seen.key_mask is not None:
         mask = seen.key_mask.to(query.device)
+    if indices is not None:
+        return attend_to_chosen(query, key, value, indices, mask, bias, dropout, options), None
     out = attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout, **options)
     return out.transpose(1, 2).contiguous(), None
 

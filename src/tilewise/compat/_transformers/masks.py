@@ -45,7 +45,7 @@ def build_mask(
         padding = padding[:, kv_offset : kv_offset + kv_length]
 
     found, wants_tensor = None, False
-    if padding is not None and padding.shape != (batch_size, kv_length):
+    if taken == "boolean" or (padding is not None and padding.shape != (batch_size, kv_length)):
         wants_tensor = True
     elif pattern is None or (pattern.chunk is not None and kv_offset != 0):
         pass

@@ -7,7 +7,9 @@ from typing import Any, Literal, NoReturn
 import torch
 from transformers import PreTrainedModel
 
-Masks = Literal["any", "additive", "none of ours"]
+from tilewise.compat._transformers.chosen_keys import MASK_FROM_INDICES, keep_indices
+
+Masks = Literal["any", "boolean", "additive", "none of ours"]
 
 
 @torch.compiler.assume_constant_result
@@ -24,7 +26,10 @@ def _masks_taken(config_module: str) -> Masks:
         return "none of ours" if any(name.endswith("Attention") for name in names) else "any"
     classes: list[Any] = [x for x in names.values() if isinstance(x, type) and issubclass(x, PreTrainedModel)]
     models = [x for x in classes if x is not PreTrainedModel]
-    return "additive" if models and not any(x._supports_sdpa or x._supports_flash_attn for x in models) else "any"
+    if models and not any(x._supports_sdpa or x._supports_flash_attn for x in models):
+        return "additive"
+    # In transformers 5.17 an indexer reads the layer's mask.
+    return "boolean" if MASK_FROM_INDICES not in names and any(name.endswith("Indexer") for name in names) else "any"
 
 
 @torch.compiler.assume_constant_result
@@ -52,8 +57,9 @@ def refuse_own_attention(*_: Any, **__: Any) -> NoReturn:
 
 def guard_loading(name: str) -> None:
     """Some models look the name up in a table of their own layers, which would end in a bare KeyError.
+    Others would turn their indices into a full mask.
 
-    transformers has no hook for this, so the method that each model calls before it builds its layers is wrapped.
+    transformers has no hook for either, so the method that each model calls before it builds its layers is wrapped.
     """
     choose = PreTrainedModel.get_correct_attn_implementation
 
@@ -62,6 +68,7 @@ def guard_loading(name: str) -> None:
         chosen: str = choose(model, *args, **kwargs)
         if chosen == name:
             for ancestor in type(model).__mro__:
+                keep_indices(_names_in(ancestor.__module__), name)
                 for label, table in _names_in(ancestor.__module__).items():
                     if label.endswith("_ATTENTION_CLASSES"):
                         table.setdefault(name, refuse_own_attention)

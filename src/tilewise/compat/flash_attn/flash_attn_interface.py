@@ -3,13 +3,21 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewise._api.arguments import PACKED, Window, check_rank, optional_float, required_tensor
 from tilewise._api.dense import attention
 from tilewise._api.varlen import varlen_attention
-from tilewise.compat._flash import IN_KV, IN_QKV, heads_first, score_options, split_count, unstack, with_flash_names
+from tilewise.compat._flash import (
+    IN_KV,
+    IN_QKV,
+    heads_first,
+    infinite_where_keyless,
+    score_options,
+    split_count,
+    unstack,
+    with_flash_names,
+)
 from tilewise.compat._flash_cache import attend_to_cache
 from tilewise.compat._packing import check_indices, count_sequences
 from tilewise.compat._wrapping import outside_autocast
@@ -238,7 +246,7 @@ def flash_attn_with_kvcache(
     out, lse = attend_to_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, options, is_local=_is_local
     )
-    return out if lse is None else (out, _their_lse(lse))
+    return out if lse is None else (out, infinite_where_keyless(lse))
 
 
 def _is_local(window: Window, capacity: int) -> bool:
@@ -250,10 +258,5 @@ def _constant(slopes: Tensor | None) -> Tensor | None:
     return slopes.detach() if slopes is not None and getattr(slopes, "requires_grad", False) else slopes
 
 
-def _their_lse(lse: Tensor) -> Tensor:
-    """flash-attn 2 marks a row that sees no key with +inf."""
-    return lse.masked_fill(lse.isneginf(), torch.inf)
-
-
 def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return out, _their_lse(lse), out.new_empty(0)
+    return out, infinite_where_keyless(lse), out.new_empty(0)
