@@ -10,7 +10,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/flex.md", "docs/fp8.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/flex.md", "docs/fp8.md", "docs/serving.md"])
 def test_examples_run(page):
     scope = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
