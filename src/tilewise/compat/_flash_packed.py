@@ -34,7 +34,7 @@ def attend_to_packed(
         raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; they must hold the same tokens")
     check_like_output(q, v, qv, out)
     if out is not None and torch.is_grad_enabled():
-        for name, x in {"q": q, "k": k, "v": v, "qv": qv, "sinks": options["sinks"]}.items():
+        for name, x in {"q": q, "k": k, "v": v, "qv": qv, "sinks": options["sinks"], "out": out}.items():
             if getattr(x, "requires_grad", False):
                 refuse_gradient("a call with out", name)
     q_order, q_offsets = _packing("q", q, offsets[0], used[0])

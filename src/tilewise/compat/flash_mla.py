@@ -289,7 +289,7 @@ def _counted(
     if indices.ndim != 3 or indices.shape[:2] != rows:
         raise ValueError(
             f"{name} has shape {tuple(indices.shape)}; "
-            f"for this q it must be ({meaning}, top) = ({rows[0]}, {rows[1]}, top)"
+            f"for this q and kv it must be ({meaning}, top) = ({rows[0]}, {rows[1]}, top)"
         )
     if lengths is None:
         return indices
