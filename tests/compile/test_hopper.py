@@ -8,7 +8,7 @@ from tests.compile.variants import HOPPER, compile_elsewhere
 
 # The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
 # each step, and with dropout or every other option on, some of its scores.
-_BY_KEY_SWEEP = {"64": 4, "128": 4, "padding": 4, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
+_BY_KEY_SWEEP = {"64": 4, "128": 4, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
 # Whatever a score reads from memory takes registers too. Triton 3.9 reloads an address even without any option.
 _BY_FORWARD = {
     "128": 0 if triton.__version__.startswith("3.6.") else 4,

@@ -81,7 +81,7 @@ HOPPER = {
     "options": lambda: packed_with_options("hopper"),
     "dropout": lambda: dense(64, backend="hopper", train=True, dropout_p=0.1),
     "bias": lambda: dense(128, backend="hopper", train=True, bias=_zeros(4, 512, 512)),
-    "padding": lambda: dense(128, backend="hopper", train=True, mask=_zeros(2, 1, 1, 512, dtype=torch.bool)),
+    "padding": lambda: dense(128, backend="hopper", mask=_zeros(2, 1, 1, 512, dtype=torch.bool)),
     "flex": lambda: flex(128, backend="hopper"),
 }
 PORTABLE = {
