@@ -1,0 +1,60 @@
+"""What the engine tells the layers about one step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+
+
+@dataclass
+class Step:
+    """The tensors are the engine's own buffers, which it refills before it replays a graph.
+
+    vLLM's wrappers for cross and chunked attention set fields of this, so it has vLLM's names and no slots.
+    """
+
+    num_actual_tokens: int
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    causal: bool
+
+    def token_by_token(self) -> tuple[Tensor, Tensor]:
+        """Each token's sequence, and the count of keys up to its own. A token of padding has none."""
+        ends = self.query_start_loc[1:]
+        tokens = torch.arange(self.num_actual_tokens, dtype=torch.int32, device=ends.device)
+        sequences = torch.searchsorted(ends, tokens, right=True, out_int32=True).clamp(max=len(ends) - 1)
+        later_tokens = ends[sequences] - 1 - tokens
+        return sequences, torch.where(later_tokens < 0, 0, self.seq_lens[sequences] - later_tokens).clamp(min=0)
+
+
+class StepBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Step:
+        common = common_attn_metadata
+        if isinstance(common.causal, Tensor):
+            raise NotImplementedError(
+                "this model sets causal for each request, which tilewise does not take; "
+                "use attention_backend='TRITON_ATTN'"
+            )
+        return Step(
+            common.num_actual_tokens,
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.slot_mapping,
+            common.causal,
+        )
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """A step holds nothing that is derived from the lengths, so there is nothing to refresh."""
