@@ -41,6 +41,14 @@ def test_flags_sweep_and_json_is_all_of_stdout(tilewise):
     assert all(list(record["outcomes"]) == ["tilewise", "textbook"] for record in result["records"])
 
 
+def test_a_latent_shape_is_timed_and_a_peer_without_latent_attention_says_so(tilewise):
+    status, out, _ = tilewise("bench --cached --heads 2 --kv-heads 1 --seq 32 --dim 576 --v-dim 512 --runs 1 --json")
+    (record,) = json.loads(out)["records"]
+    assert (status, record["name"], record["unit"]) == (0, "2×2/1×1→32×576/512 bf16 cached", "GB/s")
+    assert record["outcomes"]["tilewise"]["rate"] > 0
+    assert record["outcomes"]["sdpa"]["status"] == "cannot run"
+
+
 def test_jobs_compile_before_anything_is_measured(tilewise):
     status, out, err = tilewise(f"bench {TINY} --seq 16,32 --step training --jobs 2 --json")
     assert status == 0

@@ -29,7 +29,10 @@ class Verdict(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """One KV head of one sequence, with its query heads. `rows` count from the start of the sequence."""
+    """One KV head of one sequence, with its query heads. `rows` count from the start of the sequence.
+
+    If `stacked`, the heads are judged as rows of one head: a float64 copy of a latent cache for each would not fit.
+    """
 
     batch: int
     heads: slice
@@ -37,6 +40,7 @@ class _Sample(NamedTuple):
     queries: slice
     keys: slice
     rows: Tensor
+    stacked: bool
 
     def of_queries(self, x: Tensor) -> Tensor:
         return x[self.batch, self.heads, self.queries][None]
@@ -44,8 +48,12 @@ class _Sample(NamedTuple):
     def of_keys(self, x: Tensor) -> Tensor:
         return x[self.batch, self.kv_head, self.keys][None]
 
+    def of_rows(self, x: Tensor) -> Tensor:
+        rows = self.of_queries(x)[:, :, self.rows]
+        return rows.flatten(1, 2)[:, None] if self.stacked else rows
+
     def of_results(self, results: Sequence[Tensor]) -> dict[str, Tensor]:
-        parts = [*(self.of_queries(x)[:, :, self.rows] for x in results[:2]), *map(self.of_keys, results[2:])]
+        parts = [*map(self.of_rows, results[:2]), *map(self.of_keys, results[2:])]
         return dict(zip(RESULT_NAMES, parts, strict=False))
 
 
@@ -86,7 +94,9 @@ class Truth:
     def _judge_of(self, sample: _Sample) -> Judge | ScoreJudge:
         inputs, workload = self._inputs, self._inputs.workload
         q, k, v = sample.of_queries(inputs.q), sample.of_keys(inputs.k), sample.of_keys(inputs.v)
-        d_out = None if self.d_out is None else sample.of_queries(self.d_out)[:, :, sample.rows]
+        d_out = None if self.d_out is None else sample.of_rows(self.d_out)
+        if sample.stacked:
+            return Judge(sample.of_rows(inputs.q), k, v, mask=_seen(inputs, sample).repeat(workload.group, 1))
         if workload.pattern:
             heads = list(range(workload.heads)[sample.heads])
             seen, score_mod = torch.stack(list(map(inputs.seen_by, heads))), inputs.pattern.score_mod
@@ -118,11 +128,33 @@ class Truth:
         return kept.double() * dropout_mask.keep_scale(dropout_p)
 
 
+def _seen(inputs: Inputs, sample: _Sample) -> Tensor:
+    """Which keys each of a sample's rows sees, in a step of serving: (rows, keys)."""
+    queries, keys = (span.stop - span.start for span in (sample.queries, sample.keys))
+    seen = torch.ones(len(sample.rows), keys, dtype=torch.bool, device=inputs.device)
+    if inputs.indices is not None:
+        chosen = inputs.indices[sample.batch, sample.kv_head.start, sample.rows]
+        return (~seen).scatter_(1, chosen.long(), True)
+    if inputs.parents is not None:
+        parents, drafts = inputs.parents[sample.batch].tolist(), seen[:, keys - queries :].fill_(False)
+        for row, draft in enumerate(sample.rows.tolist()):
+            while draft >= 0:
+                drafts[row, draft], draft = True, parents[draft]
+    elif inputs.workload.causal:
+        seen &= torch.arange(keys, device=inputs.device) <= sample.rows[:, None] + keys - queries
+    return seen
+
+
 def _samples(inputs: Inputs) -> list[_Sample]:
-    """The first head of the shortest sequence, a middle one, and the last head of the longest."""
+    """The first head of the shortest sequence, a middle one, and the last head of the longest.
+
+    Where the queries are packed, there is also a sequence for each count of them.
+    """
     workload = inputs.workload
     by_length = sorted(range(workload.batch), key=workload.key_counts.__getitem__)
     places = {(by_length[0], 0), (by_length[workload.batch // 2], workload.kv_heads // 2)}
+    by_queries = {count: sequence for sequence, count in enumerate(workload.query_lengths)}
+    places |= {(sequence, sequence % workload.kv_heads) for sequence in by_queries.values()}
     samples = []
     for sequence, kv_head in sorted(places | {(by_length[-1], workload.kv_heads - 1)}):
         batch, queries, keys = inputs.span(sequence)
@@ -130,7 +162,7 @@ def _samples(inputs: Inputs) -> list[_Sample]:
         count = min(length, max(_MAX_SCORES // (workload.group * (keys.stop - keys.start)), 2))
         rows = length - 1 - torch.arange(count, device=inputs.device).flip(0) * (length - 1) // max(count - 1, 1)
         heads = slice(kv_head * workload.group, (kv_head + 1) * workload.group)
-        samples.append(_Sample(batch, heads, slice(kv_head, kv_head + 1), queries, keys, rows))
+        samples.append(_Sample(batch, heads, slice(kv_head, kv_head + 1), queries, keys, rows, workload.serves))
     return samples
 
 

@@ -63,7 +63,7 @@ def run_once(workload: Workload, contender: Contender, device: torch.device) -> 
     """Has a contender compile its kernels. A failure is left for `measure` to meet again and record."""
     with _recording_failure(Outcome(peer=contender.peer), f"{contender.name} on {workload}", device):
         inputs = Inputs(workload, device)
-        _results(contender.prepare(inputs), None if workload.step == "forward" else inputs.d_out)
+        _results(contender.call_on(inputs), None if workload.step == "forward" else inputs.d_out)
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -88,7 +88,7 @@ def _check(record: Record, inputs: Inputs, contenders: Sequence[Contender]) -> d
         outcome = record.outcomes[contender.name]
         with _recording_failure(outcome, f"{contender.name} on {record.workload}", inputs.device):
             checked, judge = (for_peers, peers_truth) if contender.peer else (inputs, truth)
-            call = contender.prepare(checked)
+            call = contender.call_on(checked)
             outcome.backend, outcome.fp8 = call.backend, call.fp8
             torch.manual_seed(SEED)
             results = _results(call, judge.d_out)
@@ -96,7 +96,7 @@ def _check(record: Record, inputs: Inputs, contenders: Sequence[Contender]) -> d
             if outcome.reason is not None:
                 outcome.status = records.WRONG
                 continue
-            calls[contender.name] = call if checked is inputs else contender.prepare(inputs)
+            calls[contender.name] = call if checked is inputs else contender.call_on(inputs)
             if contender.name == OURS:
                 our_output = results[0]
             elif contender.name in _SDPA_NAMES and our_output is not None and not inputs.dropout_p:
@@ -122,7 +122,7 @@ def _results(call: Call, d_out: Tensor | None) -> list[Tensor]:
 def _time(record: Record, inputs: Inputs, calls: dict[str, Call], settings: Settings) -> None:
     workload, device = record.workload, inputs.device
     short = workload.step == "forward" and record.flops < _GRAPH_BELOW_FLOPS and not inputs.dropout_p
-    graphed = (short or workload.decodes) and not workload.host
+    graphed = (short or workload.memory_bound or workload.serves) and not workload.host
     # A graph holds only addresses, so the steps, which own the tensors, are kept to the end.
     steps, timers = {}, {}
     for name, call in calls.items():
@@ -143,8 +143,8 @@ def _step(call: Call, inputs: Inputs, cache_copies: int) -> timing.Function:
     """What is timed."""
     function, step = call.function, inputs.workload.step
     if step == "forward":
-        q, k, v = call.tensors
-        turns = itertools.cycle([(q, k, v), *((q, k.clone(), v.clone()) for _ in range(cache_copies - 1))])
+        q, *caches = call.tensors
+        turns = itertools.cycle([call.tensors, *((q, *map(torch.clone, caches)) for _ in range(cache_copies - 1))])
         return lambda: function(*next(turns))
     leaves = [x.detach().requires_grad_() for x in call.tensors]
     d_out = call.layout.to_own(inputs.d_out)
@@ -161,10 +161,12 @@ def _step(call: Call, inputs: Inputs, cache_copies: int) -> timing.Function:
 
 def _cache_copies(inputs: Inputs, call: Call) -> int:
     """Enough that a cache has left L2 before its turn comes again, as it has after a model's other layers."""
-    if not inputs.workload.decodes or inputs.workload.host or inputs.device.type != "cuda":
+    workload = inputs.workload
+    in_a_model = workload.memory_bound or (workload.serves and workload.call == "cached")
+    if not in_a_model or workload.host or inputs.device.type != "cuda":
         return 1
     l2_bytes = torch.cuda.get_device_properties(inputs.device).L2_cache_size
-    return min(math.ceil(_L2_MULTIPLE * l2_bytes / inputs.workload.cache_bytes(call.fp8)), _MAX_CACHE_COPIES)
+    return min(math.ceil(_L2_MULTIPLE * l2_bytes / workload.cache_bytes(call.fp8)), _MAX_CACHE_COPIES)
 
 
 def _peak_memory(step: timing.Function) -> tuple[int, int]:

@@ -27,6 +27,9 @@ _COLOURS = {
     "tilewise-causal": "#3d8fd1",
     "tilewise-mask": "#b5d9f5",
     "fa3": "#d55e00",
+    "vllm-fa3": "#cc79a7",
+    "vllm-fa3-scheduled": "#e69f00",
+    "flashmla": "#009e73",
     "fa4": "#e69f00",
     "cudnn": "#009e73",
     "flex": "#cc79a7",
@@ -38,6 +41,8 @@ _COLOURS = {
 }
 _VARIANT_COLOUR, _USER_COLOUR = "#7dbbea", "#111111"
 _MAX_BAR_GROUPS = 6
+# Their names are longer.
+_MAX_SERVING_BAR_GROUPS = 4
 _MAX_POINTS = 5000
 # Keeps the line of the read bandwidth from running through a number.
 _LABEL_GROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
@@ -84,10 +89,10 @@ def _memory(figure: Figure, found: Sequence[Record], run: Run) -> None:
 
 
 def _bar_rows(figure: Figure, found: Sequence[Record], run: Run) -> None:
-    rows = []
+    rows, most = [], _MAX_SERVING_BAR_GROUPS if any(record.workload.serves for record in found) else _MAX_BAR_GROUPS
     for unit in dict.fromkeys(record.unit for record in found):
         alike = [record for record in found if record.unit == unit]
-        each = math.ceil(len(alike) / math.ceil(len(alike) / _MAX_BAR_GROUPS))
+        each = math.ceil(len(alike) / math.ceil(len(alike) / most))
         rows += [alike[start : start + each] for start in range(0, len(alike), each)]
     figure.set_size_inches(11, 1 + 3 * len(rows))
     for axes, row in zip(figures.panels(figure, len(rows)).flat, rows, strict=True):
@@ -207,6 +212,8 @@ def _mark_bandwidth(axes: Axes, found: Sequence[Record], run: Run) -> None:
 
 
 def _only_length_varies(found: Sequence[Record]) -> bool:
+    if any(record.workload.serves for record in found):
+        return False
     rest = {replace(record.workload, queries=1, keys=1, lengths=()) for record in found}
     return len(rest) == 1 and len({record.workload.keys for record in found}) == len(found) > 2
 

@@ -51,7 +51,7 @@ def run(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[Task
 
 def _compiled_for(contender: Contender, workload: Workload) -> Workload:
     """The workload, less what the contender's kernels do not depend on."""
-    if contender.name in ("flex", "flex-fa4"):
+    if contender.name in ("flex", "flex-fa4") or workload.serves:
         return workload
     return replace(
         workload,

@@ -19,6 +19,8 @@ _WORKLOAD = Closed(
     dict.fromkeys(("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim"), COUNT)
     | {"dtype?": str, "causal?": bool, "call?": str, "step?": str, "window?": Nullable(COUNT)}
     | {"option?": Nullable(str), "lengths?": [COUNT], "host?": bool, "pattern?": Nullable(str)}
+    | {"page_size?": Nullable(COUNT), "table_keys?": Nullable(COUNT), "query_lengths?": [COUNT]}
+    | {"fp8_cache?": bool, "tree?": bool, "top_k?": Nullable(COUNT)}
 )
 _OUTCOME = {
     "peer?": bool,
@@ -84,7 +86,7 @@ class Record:
 
     @property
     def unit(self) -> str:
-        return "µs on the host" if self.workload.host else "GB/s" if self.workload.decodes else "TFLOP/s"
+        return "µs on the host" if self.workload.host else "GB/s" if self.workload.memory_bound else "TFLOP/s"
 
     @property
     def fastest_peer(self) -> str | None:
@@ -107,7 +109,7 @@ class Record:
             return None
         if self.workload.host:
             return ms * 1e3
-        if self.workload.decodes:
+        if self.workload.memory_bound:
             return self.workload.cache_bytes(outcome.fp8) / ms / 1e6
         return self.flops / ms / 1e9
 
@@ -166,7 +168,8 @@ def load(path: Path) -> Run:
 
 
 def _read_record(saved: dict[str, Any]) -> Record:
-    workload = _build(Workload, saved["workload"] | {"lengths": tuple(saved["workload"].get("lengths", ()))})
+    counts = {name: tuple(saved["workload"].get(name, ())) for name in ("lengths", "query_lengths")}
+    workload = _build(Workload, saved["workload"] | counts)
     # The order of a JSON object's keys means nothing, and other programs change it.
     outcomes = {name: _build(Outcome, saved["outcomes"][name]) for name in in_order(list(saved["outcomes"]))}
     if OURS not in outcomes:

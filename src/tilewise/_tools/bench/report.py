@@ -44,7 +44,7 @@ def notes(suite: str, run: Run) -> Iterator[str]:
     found = run.by_suite()[suite]
     if run.environment.get("device") != "CPU":
         for title, part in parts(found).items():
-            yield from (f"{title.capitalize()}. {note}" if title else note for note in _speed_notes(part))
+            yield from (f"{title[0].upper()}{title[1:]}. {note}" if title else note for note in _speed_notes(part))
     elif any(outcome.ms for record in found for outcome in record.outcomes.values()):
         yield "On a CPU no kernel runs and the times are noisy, so nothing is concluded from them."
     differences = [r.sdpa_difference for r in found if r.workload.dtype == "fp16" and r.sdpa_difference is not None]
@@ -61,18 +61,27 @@ def notes(suite: str, run: Run) -> Iterator[str]:
 
 
 def parts(found: Sequence[Record]) -> dict[str, list[Record]]:
-    """A suite's records, by title. Patterns are summed up and drawn step by step, and the rest under no title."""
+    """A suite's records, by title. Patterns are summed up step by step, and serving by the kind of cache."""
     by_title: dict[str, list[Record]] = {}
     for record in found:
-        workload = record.workload
-        title = "" if not workload.pattern else "host time" if workload.host else workload.step
-        by_title.setdefault(title, []).append(record)
+        by_title.setdefault(_title(record), []).append(record)
     return by_title
 
 
 def number(value: float | None) -> str:
     """Three significant digits or more, and never an exponent from 1000 up."""
     return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _title(record: Record) -> str:
+    workload = record.workload
+    if workload.pattern:
+        return "host time" if workload.host else workload.step
+    if workload.top_k:
+        return "top-k"
+    if workload.page_size:
+        return "FP8 cache" if workload.fp8_cache else f"pages of {workload.page_size}"
+    return "contiguous cache" if record.suite == "serving" else ""
 
 
 def _speed_notes(found: Sequence[Record]) -> Iterator[str]:

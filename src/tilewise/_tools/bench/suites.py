@@ -8,14 +8,16 @@ from typing import Any
 
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.patterns import FULL_LENGTH, MASKS, PATTERNS
-from tilewise._tools.bench.workloads import MAX_DECODE_QUERIES, Workload
+from tilewise._tools.bench.workloads import LATENT_DIM, LATENT_V_DIM, MAX_DECODE_QUERIES, Workload
 
 _TRITON = "tilewise-triton"
 _FASTEST = ("cudnn", "fa3", "fa4")
+_VLLM = ("vllm-fa3", "vllm-fa3-scheduled")
 _HEADLINE = ((4, 32, 4096, 64), (2, 16, 8192, 128), (1, 8, 16384, 256))
 # The FlashAttention-3 paper's approximate TFLOP/s for these shapes, in fp16 on an H100.
 _PAPER = (420.0, 602.0, 642.0)
 _CPU_SHRINK, _CPU_LONGEST = 32, 1024
+_CPU_LATENT_HEADS_SHRINK = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def suite(name: str, on_gpu: bool) -> list[Case]:
 
 
 def custom(workload: Workload) -> Case:
+    if workload.latent:
+        return Case(workload, ("flashmla",))
     if workload.dtype == "fp8":
         return Case(workload, ("tilewise-quantize", "tilewise-bf16", "fa3"))
     return Case(workload, ("efficient", "textbook") if workload.dtype == "fp32" else ("flash", *_FASTEST))
@@ -65,21 +69,34 @@ def _shuffled(lengths: list[int]) -> tuple[int, ...]:
     return tuple(random.Random(0).sample(lengths, len(lengths)))
 
 
+def _spread(count: int, shortest: int, longest: int) -> tuple[int, ...]:
+    return _shuffled([shortest + (longest - shortest) * index // (count - 1) for index in range(count)])
+
+
+def _engine_step(queries: tuple[int, ...], keys: tuple[int, ...]) -> Workload:
+    step = _cache(len(keys), 32, 8, max(keys), 128, max(queries), lengths=keys if keys[1:] else ())
+    return replace(step, page_size=16, table_keys=131072, query_lengths=queries)
+
+
 def _shrunk(workload: Workload) -> Workload:
     def shorter(length: int) -> int:
         return length if length <= MAX_DECODE_QUERIES else min(max(length // _CPU_SHRINK, 8), _CPU_LONGEST)
 
     batch, kv_heads = min(workload.batch, 2), min(workload.kv_heads, 2)
-    lengths = (shorter(max(workload.lengths)), shorter(min(workload.lengths))) if workload.lengths else ()
+    sequences = sorted(zip(workload.query_counts, workload.key_counts, strict=True))
+    query_lengths, lengths = zip(*(map(shorter, kept) for kept in (sequences[-1], sequences[0])[:batch]), strict=True)
     return replace(
         workload,
         batch=batch,
-        heads=kv_heads * workload.group,
+        heads=kv_heads * workload.group // (_CPU_LATENT_HEADS_SHRINK if workload.latent else 1),
         kv_heads=kv_heads,
         queries=shorter(workload.queries),
         keys=shorter(workload.keys),
         window=workload.window and shorter(workload.window),
-        lengths=lengths,
+        lengths=workload.lengths and lengths,
+        query_lengths=workload.query_lengths and query_lengths,
+        table_keys=workload.table_keys and shorter(workload.table_keys),
+        top_k=workload.top_k and shorter(workload.top_k),
     )
 
 
@@ -175,6 +192,44 @@ def _decode() -> Iterator[Case]:
     yield Case(chunk, ("tilewise-paged", "tilewise-paged-256", "tilewise-dense", "fa3", "fa4"))
 
 
+def _serving() -> Iterator[Case]:
+    decode = _engine_step((1,) * 64, _spread(64, 500, 8000))
+    one_long = _engine_step((1,) * 64, (100_000, *_spread(63, 100, 1000)))
+    drafts = _engine_step((8,) * 64, decode.lengths)
+    mixed = _engine_step((*(1,) * 63, 1024, 700), (*_spread(63, 500, 8000), 6000, 700))
+    chunk = _engine_step((2048,), (16384,))
+    one_user = _engine_step((1,), (8192,))
+    for step in (decode, one_long, drafts, mixed, chunk, one_user):
+        yield Case(step, _VLLM)
+    for step in (decode, chunk):
+        yield Case(replace(step, page_size=1), _VLLM)
+    for step in (decode, mixed, chunk):
+        yield Case(replace(step, fp8_cache=True), _VLLM)
+
+    chain = _cache(32, 32, 8, 4096, 128, queries=32)
+    for workload in (_cache(64, 64, 4, 4096, 128, queries=8), chain):
+        yield Case(workload, ("fa3", *_VLLM))
+    yield Case(replace(chain, tree=True), (), chain)
+
+
+def _latent() -> Iterator[Case]:
+    def cached(batch: int, heads: int, queries: int, keys: int, **changes: Any) -> Workload:
+        return Workload(
+            batch, heads, 1, queries, keys, LATENT_DIM, LATENT_V_DIM, call="cached", page_size=64, **changes
+        )
+
+    for workload in (
+        cached(128, 16, 1, 4096),
+        cached(16, 16, 1, 8192),
+        cached(128, 128, 1, 4096),
+        cached(128, 128, 2, 4096),
+        cached(1, 128, 1, 65536),
+        Workload(1, 128, 1, 4096, 32768, LATENT_DIM, LATENT_V_DIM, causal=False, top_k=2048),
+        cached(128, 128, 2, 8192, causal=False, top_k=2048, fp8_cache=True),
+    ):
+        yield Case(workload, ("flashmla",))
+
+
 def _fp8() -> Iterator[Case]:
     for shape in _HEADLINE:
         yield custom(_shape(*shape, dtype="fp8"))
@@ -217,6 +272,8 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "flex": _flex,
     "memory": _memory,
     "decode": _decode,
+    "serving": _serving,
+    "latent": _latent,
     "fp8": _fp8,
     "host": _host,
     "lengths": _lengths,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.nn.attention import SDPBackend
 
-from tilewise._tools.bench.contenders import flash_attention, flex, ours, pytorch
+from tilewise._tools.bench.contenders import flash_attention, flash_mla, flex, ours, pytorch, vllm
 from tilewise._tools.bench.contenders.call import Call, refuse_if
 from tilewise._tools.bench.errors import UserError, one_line
 from tilewise._tools.bench.inputs import Inputs
@@ -19,7 +19,8 @@ OURS = "tilewise"
 class Contender:
     """Only a peer counts towards a ratio, and only a peer may be wrong without failing the run.
 
-    `compiles` says that it builds kernels on first use, and keeps them on disk.
+    `compiles` says that it builds kernels on first use, and keeps them on disk. `serves` says that it may be given
+    pages, a tree, indices or a latent cache.
     """
 
     name: str
@@ -29,11 +30,20 @@ class Contender:
     needs_gpu: bool = False
     load: Callable[[], object] | None = None
     compiles: bool = False
+    serves: bool = False
+
+    def call_on(self, inputs: Inputs) -> Call:
+        refuse_if(inputs.workload.serves and not self.serves, "it is given no pages, tree, indices or latent cache")
+        return self.prepare(inputs)
 
 
 def _variant(name: str, label: str, prepare: Callable[..., Call], **options: object) -> Contender:
-    prepare = functools.partial(prepare, **options)
-    return Contender(f"{OURS}-{name}", f"{OURS}, {label}", prepare, needs_gpu=name == "triton", compiles=True)
+    prepare, forced = functools.partial(prepare, **options), "backend" in options
+    return Contender(f"{OURS}-{name}", f"{OURS}, {label}", prepare, needs_gpu=forced, compiles=True, serves=forced)
+
+
+def _serving_peer(name: str, label: str, prepare: Callable[[Inputs], Call], load: Callable[[], object]) -> Contender:
+    return Contender(name, label, prepare, peer=True, needs_gpu=True, load=load, serves=True)
 
 
 def _sdpa_backend(name: str, label: str, backend: SDPBackend) -> Contender:
@@ -43,7 +53,7 @@ def _sdpa_backend(name: str, label: str, backend: SDPBackend) -> Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender(OURS, OURS, ours.default, compiles=True),
+        Contender(OURS, OURS, ours.default, compiles=True, serves=True),
         _variant("triton", "portable kernel", ours.default, backend="triton"),
         _variant("deterministic", "deterministic", ours.default, deterministic=True),
         _variant("paged", "pages of 16", ours.paged, page_size=16),
@@ -55,6 +65,9 @@ CONTENDERS = {
         _variant("causal", "built-in causal", ours.built_in_causal),
         _variant("mask", "dense mask", ours.mask_as_tensor),
         Contender("fa3", "FlashAttention-3", flash_attention.fa3, True, True, flash_attention.import_fa3),
+        _serving_peer("vllm-fa3", "vLLM's FA3", vllm.fa3, vllm.import_fa3),
+        _serving_peer("vllm-fa3-scheduled", "vLLM's FA3, scheduled ahead", vllm.fa3_scheduled_ahead, vllm.import_fa3),
+        _serving_peer("flashmla", "FlashMLA", flash_mla.flash_mla, flash_mla.import_flash_mla),
         Contender("fa4", "FlashAttention-4", flash_attention.fa4, True, True, flash_attention.import_fa4, True),
         _sdpa_backend("cudnn", "cuDNN", SDPBackend.CUDNN_ATTENTION),
         Contender("flex", "FlexAttention", flex.on_triton, peer=True, needs_gpu=True, compiles=True),

@@ -22,16 +22,24 @@ class Layout(NamedTuple):
     from_own: Callable[[Tensor], Tensor]
 
 
+def _laid_out(x: Tensor) -> Tensor:
+    """Unlike `contiguous`, it also gives an axis of one the stride that a peer's own tensors would have."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 HEADS_FIRST = Layout(lambda x: x, lambda x: x)
-TOKENS_FIRST = Layout(lambda x: x.transpose(1, 2).contiguous(), lambda x: x.transpose(1, 2))
-PACKED = Layout(lambda x: as_packed(x).contiguous(), as_batch_of_one)
+TOKENS_FIRST = Layout(lambda x: _laid_out(x.transpose(1, 2)), lambda x: x.transpose(1, 2))
+PACKED = Layout(lambda x: _laid_out(as_packed(x)), as_batch_of_one)
 
 
 @dataclass(frozen=True)
 class Call:
-    """`fp8` says that the inputs are rounded to FP8 on the way, and `backend` which of ours takes the call."""
+    """`tensors` are q, k and v, or q and a latent cache.
 
-    function: Callable[[Tensor, Tensor, Tensor], Tensor]
+    `fp8` says that the inputs are rounded to FP8 on the way, and `backend` which of ours takes the call.
+    """
+
+    function: Callable[..., Tensor]
     tensors: tuple[Tensor, ...]
     layout: Layout = HEADS_FIRST
     fp8: bool = False

@@ -3,16 +3,19 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import tilewise
 from tilewise._tools.bench.contenders.call import PACKED, Call, dense_mask, refuse_if, refuse_pattern
+from tilewise._tools.bench.contenders.ours_serving import serving
 from tilewise._tools.bench.inputs import Inputs
+from tilewise._tools.bench.pages import Pages
 
 
 def default(inputs: Inputs, **options: Any) -> Call:
     workload, tensors = inputs.workload, (inputs.q, inputs.k, inputs.v)
+    if workload.serves:
+        return serving(inputs, **options)
     if workload.pattern:
         refuse_if("deterministic" in options, "flex_attention has no such argument")
         options |= {"score_mod": inputs.pattern.score_mod, "block_mask": inputs.block_mask}
@@ -55,24 +58,15 @@ def quantizing(inputs: Inputs) -> Call:
 
 
 def paged(inputs: Inputs, page_size: int) -> Call:
-    """Pages lie in a random order, as they come to in a server."""
-    workload = inputs.workload
-    refuse_if(workload.call != "cached", "it needs a cache")
-    pages_each = -(-workload.keys // page_size)
-    order = torch.randperm(workload.batch * pages_each, generator=torch.Generator().manual_seed(0)).to(inputs.device)
-
-    def in_pages(cache: Tensor) -> Tensor:
-        if spare := pages_each * page_size - workload.keys:
-            cache = torch.nn.functional.pad(cache, (0, 0, 0, spare))
-        return cache.unflatten(2, (pages_each, page_size))[order // pages_each, :, order % pages_each].contiguous()
-
-    block_table = order.argsort().view(workload.batch, pages_each).int()
-    return Call(_cached(inputs, block_table=block_table), (inputs.q, in_pages(inputs.k), in_pages(inputs.v)))
+    refuse_if(inputs.workload.call != "cached", "it needs a cache")
+    pages = Pages(inputs, page_size)
+    k, v = (pages.holding(x).transpose(1, 2).contiguous() for x in (inputs.k, inputs.v))
+    return Call(_cached(inputs, block_table=pages.table), (inputs.q, k, v))
 
 
 def fp8_cache(inputs: Inputs) -> Call:
     refuse_if(inputs.workload.call != "cached", "it needs a cache")
-    (k, k_scale), (v, v_scale) = (tilewise.quantize_fp8(x, per="head") for x in (inputs.k, inputs.v))
+    (k, k_scale), (v, v_scale) = inputs.fp8_cache
     return Call(_cached(inputs, k_scale=k_scale, v_scale=v_scale), (inputs.q, k, v), fp8=True)
 
 
