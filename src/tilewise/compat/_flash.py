@@ -85,6 +85,16 @@ def score_options(scale: float | None, causal: bool, window_size: Window, softca
     return {"scale": scale, "causal": causal, "window": window, "softcap": softcap}
 
 
+def window_of(left: int | None, right: int | None) -> Window:
+    """The private functions take each side as an argument of its own."""
+    return optional_int("window_size_left", left), optional_int("window_size_right", right)
+
+
+def constant(slopes: Tensor | None) -> Tensor | None:
+    """flash-attn 2 takes slopes that require a gradient, and gives them none."""
+    return slopes.detach() if slopes is not None and getattr(slopes, "requires_grad", False) else slopes
+
+
 def infinite_where_keyless(lse: Tensor) -> Tensor:
     """flash-attn 2 and FlashMLA mark a row that sees no key with +inf."""
     return lse.nan_to_num(torch.nan, torch.inf, torch.inf)

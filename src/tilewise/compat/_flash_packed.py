@@ -1,4 +1,4 @@
-"""FlashAttention-3's varlen call, whose sequences may come as a batch, and may be used only in part."""
+"""The varlen calls whose sequences may come as a batch, and may be used only in part."""
 
 from typing import Any
 
@@ -27,24 +27,20 @@ def attend_to_packed(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     """`varlen_attention` with these options. Gives the output, which is `out` or contiguous, and any log-sum-exp."""
-    check_tokens("q", q, "cu_seqlens_q", offsets[0])
-    check_tokens("k", k, "cu_seqlens_k", offsets[1])
-    check_tokens("v", v, "cu_seqlens_k", offsets[1])
-    if k.shape[:-2] != v.shape[:-2]:
-        raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; they must hold the same tokens")
+    check_layouts(q, k, v, offsets)
     check_like_output(q, v, qv, out)
     if out is not None and torch.is_grad_enabled():
         for name, x in {"q": q, "k": k, "v": v, "qv": qv, "sinks": options["sinks"], "out": out}.items():
             if getattr(x, "requires_grad", False):
                 refuse_gradient("a call with out", name)
-    q_order, q_offsets = _packing("q", q, offsets[0], used[0])
-    k_order, k_offsets = _packing("k", k, offsets[1], used[1])
+    q_order, q_offsets = packing_of("q", q, offsets[0], used[0])
+    k_order, k_offsets = packing_of("k", k, offsets[1], used[1])
     in_place = q_order is None and q.ndim == 3
-    tokens = _packed(q, q_order), _packed(k, k_order), _packed(v, k_order)
+    tokens = in_order(q, q_order), in_order(k, k_order), in_order(v, k_order)
     call: Any = varlen_attention
     if qv is not None:
         call = forward_only(packed_with_qv, "attention with qv", *tokens, qv, options["sinks"])
-        options["qv"] = _packed(qv, q_order)
+        options["qv"] = in_order(qv, q_order)
     found = outside_autocast(call, *tokens)(*tokens, q_offsets, k_offsets, out=out if in_place else None, **options)
     result, lse = found if options["return_lse"] else (found, None)
     if q_order is not None:
@@ -58,18 +54,26 @@ def attend_to_packed(
     return out if in_place else out.copy_(result), lse
 
 
-def _packing(name: str, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> tuple[Tensor | None, Tensor]:
+def check_layouts(q: Tensor, k: Tensor, v: Tensor, offsets: Pair) -> None:
+    check_tokens("q", q, "cu_seqlens_q", offsets[0])
+    check_tokens("k", k, "cu_seqlens_k", offsets[1])
+    check_tokens("v", v, "cu_seqlens_k", offsets[1])
+    if k.shape[:-2] != v.shape[:-2]:
+        raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; they must hold the same tokens")
+
+
+def packing_of(name: str, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> tuple[Tensor | None, Tensor]:
     """The order in which to pack x's tokens, if not their own, and their offsets then."""
     counted_by = name if offsets is None else f"cu_seqlens_{name}"
     if offsets is None:
         offsets = equal_offsets(x.shape[0], x.shape[1], x.device)
     if used is None:
         return None, offsets
-    x = _packed(x, None)
+    x = in_order(x, None)
     check_indices(f"seqused_{name}", used, counted_by, offsets, count_sequences(name, x, counted_by, offsets))
     return used_first(offsets, used, x.shape[0])
 
 
-def _packed(x: Tensor, order: Tensor | None) -> Tensor:
+def in_order(x: Tensor, order: Tensor | None) -> Tensor:
     x = x if x.ndim == 3 else x.flatten(0, 1)
     return x if order is None else x[order]

@@ -4,6 +4,7 @@ Where a call needs neither of the last two, their wrappers give it back as it is
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -35,6 +36,8 @@ def with_their_names(**names: str) -> Callable[[Callable[_Arguments, _Result]], 
                 error.args = (re.sub(ours, lambda match: words[(match.lastindex or 0) - 1], str(error)),)
                 raise
 
+        # ring-flash-attn builds its calls from inspect.getfullargspec, which does not look through a wrapper.
+        call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
         return call
 
     return decorate

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._api.arguments import Window, flag, optional_int, required_tensor
+from tilewise._api.arguments import Window, flag, int_pair, optional_int, required_tensor
 from tilewise._api.dense import attention
 from tilewise._problem import FP8_DTYPES
 from tilewise.compat._combine import flash_attn_combine
@@ -22,8 +22,10 @@ from tilewise.compat._flash import (
     score_options,
     split_count,
     split_qkv,
+    window_of,
     with_flash_names,
 )
+from tilewise.compat._flash_backward import fill_gradients
 from tilewise.compat._flash_cache import attend_to_cache
 from tilewise.compat._flash_packed import attend_to_packed
 from tilewise.compat._qv import check_like_output, dense_with_qv
@@ -264,6 +266,149 @@ def get_scheduler_metadata(
     """
     lengths = description[3] if len(description) > 3 else more.get("cache_seqlens")
     return required_tensor("cache_seqlens", lengths).new_empty(0, dtype=torch.int32)
+
+
+_cached = with_their_names(
+    k="k_new", v="v_new", k_cache="k", v_cache="v", cache_seqlens="seqused_k", cache_batch_idx="kv_batch_idx",
+    cache_leftpad="leftpad_k", rotary_seqlens="seqlens_rotary",
+)(flash_attn_with_kvcache)  # fmt: skip
+
+
+@with_their_names(**{"^out|out(?= requires)": "out_ (or out)"})
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    *,
+    out: Tensor | None = None,
+    window_size: Window | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The dense, varlen and cached calls in one. Gives the output, the log-sum-exp and two empty tensors.
+
+    out and window_size are the names that it had in the source of flash-attn 2.8.3, which yunchang uses.
+    """
+    if out is not None and out_ is not None:
+        raise ValueError("both out_ and out, its older name, are given; pass only one of them")
+    shared = {
+        "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale,
+        "softmax_scale": softmax_scale, "causal": causal, "attention_chunk": attention_chunk, "softcap": softcap,
+        "window_size": _either_window(window_size_left, window_size_right, window_size),
+    }  # fmt: skip
+    for_a_cache = _given(
+        k_new=k_new, v_new=v_new, page_table=page_table, kv_batch_idx=kv_batch_idx, leftpad_k=leftpad_k,
+        rotary_cos=rotary_cos, rotary_sin=rotary_sin,
+    )  # fmt: skip
+    not_for_a_cache = _given(cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q)
+    if for_a_cache and not_for_a_cache:
+        raise ValueError(
+            f"{' and '.join(for_a_cache)} cannot go with {' and '.join(not_for_a_cache)}; for a cache, pass k and v "
+            "as (rows, slots, kv_heads, dim) with their lengths in seqused_k, and pack q with cu_seqlens_q"
+        )
+    out = out if out_ is None else out_
+    if for_a_cache or (seqused_k is not None and not not_for_a_cache):
+        return _cached(
+            q, k, v, k_new, v_new, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=seqused_k,
+            cache_batch_idx=kv_batch_idx, cache_leftpad=leftpad_k, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_seqlens=seqlens_rotary,
+            rotary_interleaved=rotary_interleaved, num_splits=num_splits, return_softmax_lse=True, out=out, **shared,
+        )  # fmt: skip
+    if not_for_a_cache or cu_seqlens_q is not None or out is not None:
+        result, lse = flash_attn_varlen_func(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k, return_attn_probs=True,
+            out=out, **shared,
+        )  # fmt: skip
+    else:
+        result, lse = flash_attn_func(q, k, v, return_attn_probs=True, **shared)
+    return result, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+@with_flash_names(seqused_q="sequed_q", seqused_k="sequed_k")
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sequed_q: Tensor | None = None,
+    sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    *,
+    causal: bool = False,
+    window_size: Window | None = None,
+) -> Tensor:
+    """Fills dq, dk and dv, and gives an empty tensor in place of each row's dout·out.
+
+    "sequed" is FlashAttention-3's spelling. causal and window_size are older names, as in the forward function.
+    """
+    window = _either_window(window_size_left, window_size_right, window_size)
+    options = score_options(softmax_scale, flag("is_causal", is_causal) | flag("causal", causal), window, softcap)
+    options.update(alibi_slopes=None, dropout_p=0.0, deterministic=deterministic)
+    fill_gradients(
+        dout, q, k, v, out, softmax_lse, (dq, dk, dv), options,
+        offsets=(cu_seqlens_q, cu_seqlens_k), used=(sequed_q, sequed_k),
+    )  # fmt: skip
+    return softmax_lse.new_empty(0)
+
+
+def _given(**arguments: Any) -> list[str]:
+    return [name for name, value in arguments.items() if value is not None]
+
+
+def _either_window(left: int, right: int, window_size: Window | None) -> Window:
+    sides = window_of(left, right)
+    if window_size is None:
+        return sides
+    pair = int_pair("window_size", window_size)
+    if sides not in ((-1, -1), pair):
+        raise ValueError(
+            f"window_size is {pair}, but window_size_left and window_size_right are {sides}; pass one form"
+        )
+    return pair
 
 
 def _chunk(attention_chunk: int | None) -> int | None:

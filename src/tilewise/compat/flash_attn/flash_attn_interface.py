@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewise._api.arguments import PACKED, Window, check_rank, optional_float, required_tensor
+from tilewise._api.arguments import Window
 from tilewise._api.dense import attention
 from tilewise._api.varlen import varlen_attention
 from tilewise.compat._flash import (
     IN_KV,
     IN_QKV,
+    constant,
     heads_first,
     infinite_where_keyless,
     score_options,
@@ -19,8 +20,9 @@ from tilewise.compat._flash import (
     with_flash_names,
 )
 from tilewise.compat._flash_cache import attend_to_cache
-from tilewise.compat._packing import check_indices, count_sequences
 from tilewise.compat._wrapping import outside_autocast
+from tilewise.compat.flash_attn import _extension, _passes
+from tilewise.compat.flash_attn._pages import attend_to_pages, check_paging
 
 __all__ = [
     "flash_attn_func",
@@ -31,6 +33,13 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+# Private in flash-attn too, but other packages import them from here.
+flash_attn_gpu = _extension
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes.forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes.backward
+_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes.varlen_forward
+_flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _passes.varlen_backward
 
 
 @with_flash_names()
@@ -57,7 +66,7 @@ def flash_attn_func(
         k,
         v,
         dropout_p=dropout_p,
-        alibi_slopes=_constant(alibi_slopes),
+        alibi_slopes=constant(alibi_slopes),
         deterministic=deterministic,
         return_lse=return_attn_probs,
         **score_options(softmax_scale, causal, window_size, softcap),
@@ -132,27 +141,14 @@ def flash_attn_varlen_func(
     With block_table, k and v are (pages, page size, kv_heads, dim), and a backward pass raises.
     """
     options = score_options(softmax_scale, causal, window_size, softcap)
-    options.update(alibi_slopes=_constant(alibi_slopes), return_lse=return_attn_probs)
-    if isinstance(k, Tensor) and k.ndim == (4 if block_table is None else 3) and not k.is_nested:
-        raise ValueError(
-            f"k has shape {tuple(k.shape)}; it must be (pages, page size, kv_heads, dim) with a block_table, "
-            f"and {PACKED} without one"
-        )
+    options.update(alibi_slopes=constant(alibi_slopes), return_lse=return_attn_probs)
+    check_paging(k, block_table)
     if block_table is None:
         found = outside_autocast(varlen_attention, q, k, v)(
             q, k, v, cu_seqlens_q, cu_seqlens_k, dropout_p=dropout_p, deterministic=deterministic, **options
         )
         return _with_probs(*found) if return_attn_probs else found
-    if optional_float("dropout_p", dropout_p):
-        raise ValueError(f"dropout_p is {dropout_p}, but a call with block_table is for inference; set it to 0")
-    check_rank("q", q, PACKED)
-    sequences = count_sequences("q", q, "cu_seqlens_q", required_tensor("cu_seqlens_q", cu_seqlens_q))
-    check_indices("cu_seqlens_k", cu_seqlens_k, "cu_seqlens_q", cu_seqlens_q, sequences + 1)
-    options["block_table"] = block_table
-    out, lse = attend_to_cache(
-        q, k, v, None, None, None, None, cu_seqlens_k.diff(), options,
-        what="a call with block_table", q_offsets=cu_seqlens_q,
-    )  # fmt: skip
+    out, lse = attend_to_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, dropout_p, options)
     return out if lse is None else _with_probs(out, lse)
 
 
@@ -239,7 +235,7 @@ def flash_attn_with_kvcache(
         cache_rows=cache_batch_idx,
         left_padding=cache_leftpad,
         rotary_interleaved=rotary_interleaved,
-        alibi_slopes=_constant(alibi_slopes),
+        alibi_slopes=constant(alibi_slopes),
         splits=split_count(num_splits),
         return_lse=return_softmax_lse,
     )
@@ -251,11 +247,6 @@ def flash_attn_with_kvcache(
 
 def _is_local(window: Window, capacity: int) -> bool:
     return any(side is not None and side < capacity for side in window)
-
-
-def _constant(slopes: Tensor | None) -> Tensor | None:
-    """flash-attn 2 takes slopes that require a gradient, and gives them none."""
-    return slopes.detach() if slopes is not None and getattr(slopes, "requires_grad", False) else slopes
 
 
 def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
