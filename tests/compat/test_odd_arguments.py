@@ -14,6 +14,7 @@ from tilewise.compat import flash_attn as fa
 from tilewise.compat import flash_attn_interface as fa3
 from tilewise.compat import flash_mla, tutorials
 from tilewise.compat.flash_attn import bert_padding
+from tilewise.compat.flash_attn import flash_attn_interface as fa2
 from tilewise.compat.flash_attn.layers import rotary
 
 # The part of the odd values that each argument meets. All of them take five times as long.
@@ -33,9 +34,9 @@ def module_call(qkv, kv=None, seqlen_offset=0, max_seqlen=None, num_heads_q=None
     return rotary.RotaryEmbedding(8, scale_base=4)(qkv, kv, seqlen_offset, max_seqlen, num_heads_q)
 
 
-def install(force):
+def install(force, version=None):
     with mock.patch.object(sys, "meta_path", list(sys.meta_path)), mock.patch.dict(sys.modules):
-        return tilewise.compat.install(force=force)
+        return tilewise.compat.install(force=force, version=version)
 
 
 # What is reached through a function of this file.
@@ -148,7 +149,38 @@ def cases():
     }
 
 
-CASES = [(function, index) for function, calls in cases().items() for index in range(len(calls))]
+def private_cases():
+    """The same for the functions that flash-attn keeps private."""
+    offsets, starts, table = int32([0, 2, 6]), int32([1, 2]), int32([[1], [0]])
+    dense = tensors(q=(2, 3, 4, 8), k=(2, 3, 2, 8), v=(2, 3, 2, 8))
+    packed = tensors(q=(6, 4, 8), k=(6, 2, 8), v=(6, 2, 8))
+    packed |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 4, "max_seqlen_k": 4}
+    caches = tensors(k=(2, 8, 2, 8), v=(2, 8, 2, 8))
+    scores = {"dropout_p": 0.0, "softmax_scale": 0.5, "causal": True, "softcap": 0.0, "alibi_slopes": None}
+    scores |= {"window_size_left": -1, "window_size_right": -1}
+    dropping = scores | {"dropout_p": 0.5, "deterministic": False, "rng_state": torch.tensor([1, 2])}
+
+    def backward(call):
+        q, k = call["q"].shape, call["k"].shape
+        return call | tensors(dout=q, out=q, softmax_lse=(*q[:-3], q[-2], q[-3]), dq=q, dk=k, dv=k)
+
+    return {
+        fa2._flash_attn_forward: [dense | scores | {"return_softmax": False}],
+        fa2._flash_attn_varlen_forward: [
+            packed | scores | {"leftpad_k": starts - 1, "seqused_k": starts},
+            packed | caches | scores | {"block_table": table, "leftpad_k": starts - 1, "seqused_k": starts},
+        ],
+        fa2._flash_attn_backward: [backward(dense) | dropping],
+        fa2._flash_attn_varlen_backward: [backward(packed) | dropping],
+        fa3._flash_attn_forward: [
+            packed | tensors(out_=(6, 4, 8)),
+            dense | caches | tensors(k_new=(2, 3, 2, 8), v_new=(2, 3, 2, 8)) | {"seqused_k": starts},
+        ],
+        fa3._flash_attn_backward: [backward(dense), backward(packed) | {"sequed_q": starts, "sequed_k": starts}],
+    }
+
+
+CASES = [(function, index) for function, calls in (cases() | private_cases()).items() for index in range(len(calls))]
 
 
 def label(value):
@@ -157,7 +189,8 @@ def label(value):
 
 @pytest.mark.parametrize(("function", "index"), CASES, ids=label)
 def test_an_odd_argument_gives_a_result_or_is_named(function, index):
-    found = odd_arguments(function, cases()[function][index], share=SHARE, seed=CASES.index((function, index)))
+    call = (cases() | private_cases())[function][index]
+    found = odd_arguments(function, call, share=SHARE, seed=CASES.index((function, index)))
     assert not found, "\n".join(found)
 
 

@@ -1,5 +1,7 @@
 """Moves tokens between a padded batch and the packed layout. All of it is differentiable."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -69,6 +71,25 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
     """Undoes `unpad_input`, with zeros for the padding."""
     batch, seqlen = token_count("batch", batch), token_count("seqlen", seqlen)
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
+
+
+def rearrange(*arguments: Any, **sizes: Any) -> Any:
+    """einops's own. flash-attn's module imports it, and verl takes it from there."""
+    return _einops("rearrange")(*arguments, **sizes)
+
+
+def repeat(*arguments: Any, **sizes: Any) -> Any:
+    """einops's own, like `rearrange`."""
+    return _einops("repeat")(*arguments, **sizes)
+
+
+def _einops(name: str) -> Any:
+    """tilewise does not depend on einops, so its absence may fail a call but no import."""
+    try:
+        import einops
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{name} comes from einops; run pip install einops", name="einops") from error
+    return getattr(einops, name)
 
 
 def _check_rows(name: str, tensor: Tensor) -> None:
