@@ -20,9 +20,8 @@ PLAIN = (0.0, None, False, -1, -1, 0.0, None)
 CAUSAL = (0.0, None, True, -1, -1, 0.0, None)
 
 
-def inputs(device, queries, keys, dtype=None):
+def inputs(device, queries, keys, dtype=torch.bfloat16):
     """q, k, v and the upstream gradient. `queries` and `keys` are the axes before the heads."""
-    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     return normal((*queries, 4, 64), (*keys, 2, 64), (*keys, 2, 64), (*queries, 4, 64), device=device, dtype=dtype)
 
 
@@ -230,6 +229,13 @@ def test_flash_attention_3_appends_as_its_cached_call_does(device):
 def test_flash_attention_3_refuses_contradictions(arguments, message):
     with pytest.raises(ValueError, match=message):
         fa3._flash_attn_forward(*inputs(torch.device("cpu"), (1, 5), (1, 7))[:3], **arguments)
+
+
+def test_the_backward_pass_refuses_float32(device):
+    q, k, v, dout = inputs(device, (1, 5), (1, 7), torch.float32)
+    out, lse, _, _ = fa2._flash_attn_forward(q, k, v, *PLAIN, False)
+    with pytest.raises(TypeError, match=r"q is torch\.float32; .* float16 or bfloat16"):
+        fa2._flash_attn_backward(dout, q, k, v, out, lse, *stale(q, k, v), *PLAIN, False)
 
 
 def test_autocast_changes_nothing(device):

@@ -162,7 +162,8 @@ def private_cases():
 
     def backward(call):
         q, k = call["q"].shape, call["k"].shape
-        return call | tensors(dout=q, out=q, softmax_lse=(*q[:-3], q[-2], q[-3]), dq=q, dk=k, dv=k)
+        halves = tensors(torch.bfloat16, q=q, k=k, v=k, dout=q, out=q, dq=q, dk=k, dv=k)
+        return call | halves | tensors(softmax_lse=(*q[:-3], q[-2], q[-3]))
 
     return {
         fa2._flash_attn_forward: [dense | scores | {"return_softmax": False}],

@@ -11,10 +11,9 @@ from torch import Tensor
 from tilewise._api.arguments import as_batch_of_one, as_packed, autocast_dtype
 from tilewise._api.dense import dense_call
 from tilewise._api.varlen import packed_call
-from tilewise._checks import FLOAT_DTYPES
 from tilewise._checks.serving import check_writable
 from tilewise._ops.backward import gradients, in_memory
-from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors
+from tilewise._problem import HALF_DTYPES, LOG2_E, TRAINING_STATS, Options, Saved, Tensors
 from tilewise.compat._flash_packed import Pair, check_layouts, in_order, packing_of
 from tilewise.compat._packing import check_beside
 
@@ -108,12 +107,14 @@ def _checked_seed(rng_state: Tensor | None, dropout_p: float, q: Tensor) -> Tens
 
 
 def _check_results(q: Tensor, v: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> None:
-    if q.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"q is {q.dtype}, which has no backward pass; cast q, k and v to a float of 16 bits or more")
+    # The ring packages start each sum with `dq.to(torch.float32)`. In float32 that is dq itself, which the next step
+    # overwrites, and their gradients would be wrong with no error.
+    if q.dtype not in HALF_DTYPES:
+        raise TypeError(f"q is {q.dtype}; as in flash-attn, this backward pass needs q, k and v in float16 or bfloat16")
     for name, x in (("dout", dout), ("out", out)):
         _check_like(name, x, (*q.shape[:-1], v.shape[-1]), q.dtype, "q, with v's head dim", q)
     rows = (*q.shape[:-3], q.shape[-2], q.shape[-3])
-    _check_like("softmax_lse", lse, rows, torch.promote_types(q.dtype, torch.float32), "the heads and tokens of q", q)
+    _check_like("softmax_lse", lse, rows, torch.float32, "the heads and tokens of q", q)
 
 
 def _check_like(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype, source: str, owner: Tensor) -> None:
