@@ -320,7 +320,7 @@ def _flash_attn_forward(
     """
     if out is not None and out_ is not None:
         raise ValueError("both out_ and out, its older name, are given; pass only one of them")
-    shared = {
+    shared: dict[str, Any] = {
         "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale,
         "softmax_scale": softmax_scale, "causal": causal, "attention_chunk": attention_chunk, "softcap": softcap,
         "window_size": _either_window(window_size_left, window_size_right, window_size),

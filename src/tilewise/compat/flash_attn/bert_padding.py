@@ -1,5 +1,6 @@
 """Moves tokens between a padded batch and the packed layout. All of it is differentiable."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ def repeat(*arguments: Any, **sizes: Any) -> Any:
 def _einops(name: str) -> Any:
     """tilewise does not depend on einops, so its absence may fail a call but no import."""
     try:
-        import einops
+        einops = importlib.import_module("einops")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{name} comes from einops; run pip install einops", name="einops") from error
     return getattr(einops, name)
