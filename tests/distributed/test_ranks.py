@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.distributed.worker import CPU_CASES, GPU_CASES, extreme_inputs, whole_inputs
+from tests.distributed.worker import CPU_CASES, EXTREME_CASES, GPU_CASES, extreme_inputs, same_document, whole_inputs
 from tests.support.tolerance import assert_within_tolerance
 from tilewise._reference import reference_attention
 from tilewise._tools.judge import Judge
@@ -43,8 +43,10 @@ def results(tmp_path_factory):
 
 @functools.cache
 def judge_of(name):
-    *tensors, sinks = whole_inputs(CPU_CASES[name])
-    return Judge(*tensors, **CPU_CASES[name].options, sinks=sinks)
+    case = CPU_CASES[name]
+    *tensors, sinks = whole_inputs(case)
+    options = {option: value for option, value in case.options.items() if option != "deterministic"}
+    return Judge(*tensors, **options, sinks=sinks, mask=case.offsets and same_document(case.offsets, case.keys))
 
 
 def check(by_rank, name):
@@ -75,12 +77,16 @@ def test_each_rank_receives_from_the_one_before(results, world):
         assert (tensor == (rank - 1) % len(received) + 1).all()
 
 
+@pytest.mark.parametrize("name", EXTREME_CASES)
 @pytest.mark.parametrize("world", CPU_WORLDS)
-def test_a_ring_at_huge_scores_and_with_steps_that_see_nothing(results, world):
+def test_a_ring_at_huge_scores_and_with_steps_that_see_nothing(results, world, name):
+    offsets, window = EXTREME_CASES[name]
     q, k, v = (x.double() for x in extreme_inputs())
-    out, _ = reference_attention(q, k, v.requires_grad_(), scale=1.0)
+    # These scores are finite in float64, and -inf in float32.
+    seen = (q @ k.mT).float().isfinite() & (True if offsets is None else same_document(offsets, k.shape[2]))
+    out, _ = reference_attention(q, k, v.requires_grad_(), scale=1.0, window=window, mask=seen)
     exact = [out.float(), torch.autograd.grad(out.sum(), v)[0].float()]
-    for found in results(world, "extreme"):
+    for found in results(world, f"extreme {name}"):
         torch.testing.assert_close(found, exact)
 
 
@@ -89,5 +95,17 @@ def test_the_balanced_order(results):
     assert positions == [[0, 1, 14, 15], [2, 3, 12, 13], [4, 5, 10, 11], [6, 7, 8, 9]]
 
 
+def test_the_order_of_documents_and_its_padding(results):
+    shards, wholes, gradients = zip(*results("gloo cpu 4", "numbers"), strict=True)
+    assert [shard.tolist() for shard in shards] == [[1, 8, 9, 12], [2, 7, 10, 0], [3, 6, 13, 0], [4, 5, 11, 0]]
+    for shard, whole, gradient in zip(shards, wholes, gradients, strict=True):
+        assert whole.tolist() == list(range(1, 14))
+        assert torch.equal(gradient, torch.isin(whole, shard).float())
+
+
 def test_heads_that_the_ranks_cannot_share_are_refused_on_each(results):
-    assert all("3 heads, which 2 ranks cannot share" in message for message in results("gloo cpu 2", "refusal"))
+    assert all("3 heads, which 2 ranks cannot share" in message for message in results("gloo cpu 2", "heads refused"))
+
+
+def test_a_backend_is_refused_even_on_ranks_with_nothing_to_compute(results):
+    assert all("backend='hopper' cannot run" in message for message in results("gloo cpu 4", "backend refused"))

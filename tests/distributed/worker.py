@@ -4,6 +4,7 @@ python -m tests.distributed.worker FOLDER BACKEND DEVICE RANKS
 """
 
 import datetime
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+import tilewise
 from tilewise.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
 from tilewise.distributed._ranks import Ranks
 
@@ -30,17 +32,37 @@ class Case(NamedTuple):
     v_dim: int = 16
     learns_sinks: bool = False
     in_pairs: bool = False
+    offsets: tuple[int, ...] | None = None
 
 
 def cases_for_both_calls(**cases):
     return {f"{call} {name}": Case(call, **case) for call in CALLS for name, case in cases.items()}
 
 
+def documents(*lengths, before=0, after=0):
+    """The fields of a packed case. Tokens `before` and `after` belong to no document."""
+    offsets = tuple(itertools.accumulate(lengths, initial=before))
+    return {"offsets": offsets, "queries": offsets[-1] + after, "keys": offsets[-1] + after}
+
+
+def same_document(offsets, tokens):
+    document = torch.bucketize(torch.arange(tokens), torch.tensor(offsets), right=True)
+    return (document[:, None] == document) & (document > 0) & (document < len(offsets))
+
+
 CAUSAL = {"causal": True}
 _KERNEL_SIZED = {"dtype": torch.bfloat16, "queries": 600, "keys": 600, "dim": 64, "v_dim": 64}
-GPU_CASES = cases_for_both_calls(
-    causal_bfloat16={"options": CAUSAL, **_KERNEL_SIZED}, full_bfloat16={"options": {}, **_KERNEL_SIZED}
-)
+_KERNEL_SIZED_DOCUMENTS = _KERNEL_SIZED | documents(3, 70, 0, 401, 1, 17, 9)
+_UNEVEN = documents(5, 0, 23, 1, 2, 10)
+GPU_CASES = {
+    **cases_for_both_calls(
+        causal_bfloat16={"options": CAUSAL, **_KERNEL_SIZED},
+        full_bfloat16={"options": {}, **_KERNEL_SIZED},
+        causal_documents_bfloat16={"options": CAUSAL, **_KERNEL_SIZED_DOCUMENTS},
+        windowed_documents_bfloat16={"options": {"window": (130, 40)}, **_KERNEL_SIZED_DOCUMENTS},
+    ),
+    "ring window_bfloat16": Case("ring", {"causal": True, "window": (200, 0)}, **_KERNEL_SIZED),
+}
 CPU_CASES = {
     **GPU_CASES,
     **cases_for_both_calls(
@@ -51,10 +73,21 @@ CPU_CASES = {
         cross={"options": {"scale": 0.5}, "queries": 24},
         softcap={"options": {"causal": True, "softcap": 1.5}},
         subgroups={"options": CAUSAL, "in_pairs": True},
+        window={"options": {"window": (7, 2)}},
+        narrow_window={"options": {"causal": True, "window": (1, None), "softcap": 1.5}},
+        causal_documents={"options": CAUSAL, **_UNEVEN},
+        full_documents={"options": {"scale": 0.5}, "kv_heads": 1, "v_dim": 8, **_UNEVEN},
+        windowed_documents={"options": {"window": (4, 6), "deterministic": True}, **_UNEVEN},
+        long_among_short={"options": {"causal": True, "window": (5, 0)}, **documents(*[2] * 9, 70, *[3, 1] * 8)},
+        tokens_outside_documents={"options": CAUSAL, **documents(9, 14, before=2, after=10)},
+        fewer_tokens_than_ranks={"options": {}, **documents(1)},
+        documents_in_subgroups={"options": {"window": (None, 3)}, "in_pairs": True, **_UNEVEN},
     ),
-    "all_to_all window": Case("all_to_all", {"window": (7, 2)}),
     "all_to_all alibi": Case("all_to_all", {"alibi_slopes": torch.linspace(0.05, 0.5, HEADS)}),
     "all_to_all sinks": Case("all_to_all", CAUSAL, learns_sinks=True),
+    "all_to_all documents with alibi and sinks": Case(
+        "all_to_all", {"alibi_slopes": torch.linspace(0.05, 0.5, HEADS)}, learns_sinks=True, **_UNEVEN
+    ),
 }
 
 
@@ -67,18 +100,30 @@ def whole_inputs(case):
         (case.keys, case.kv_heads, case.v_dim),
         (case.queries, HEADS, case.v_dim),
     ]
-    tensors = [torch.randn(2, *shape, generator=generator).to(case.dtype).transpose(1, 2) for shape in shapes]
+    batch = 2 if case.offsets is None else 1
+    tensors = [torch.randn(batch, *shape, generator=generator).to(case.dtype).transpose(1, 2) for shape in shapes]
     return *tensors, torch.randn(HEADS, generator=generator).to(case.dtype) if case.learns_sinks else None
+
+
+def attend_in_shards(call, whole, offsets, group=None, **options):
+    """The whole output and gradients of q, k and v, from these and the output's gradient. All are dense."""
+    sharding = {"offsets": None if offsets is None else torch.tensor(offsets, dtype=torch.int32), "group": group}
+    shards = [shard_sequence(x.transpose(1, 2), 1, **sharding) for x in whole]
+    *inputs, d_out = (x.transpose(1, 2) if offsets is None else x[0] for x in shards)
+    out = call(*(x.requires_grad_() for x in inputs), **options, **sharding)
+    out.backward(d_out)
+    found = [out.detach(), *(x.grad for x in inputs)]
+    if offsets is None:
+        return [gather_sequence(x, 2, group=group).cpu() for x in found]
+    return [gather_sequence(x, 0, length=whole[0].shape[2], **sharding).transpose(0, 1)[None].cpu() for x in found]
 
 
 def run_case(case, device, group):
     """The whole output, and the whole gradients of q, k, v and any sinks."""
     *whole, sinks = whole_inputs(case)
-    *inputs, d_out = (shard_sequence(x.to(device).transpose(1, 2), 1, group=group).transpose(1, 2) for x in whole)
     learned = {} if sinks is None else {"sinks": sinks.requires_grad_()}
-    out = CALLS[case.call](*(x.requires_grad_() for x in inputs), **case.options, **learned, group=group)
-    out.backward(d_out)
-    found = [gather_sequence(x, 2, group=group).cpu() for x in (out.detach(), *(x.grad for x in inputs))]
+    whole = [x.to(device) for x in whole]
+    found = attend_in_shards(CALLS[case.call], whole, case.offsets, group, **case.options, **learned)
     if sinks is not None:
         dist.all_reduce(sinks.grad, group=group)
         found.append(sinks.grad)
@@ -95,20 +140,42 @@ def extreme_inputs():
     return q, k, v
 
 
-def run_extreme():
+# Offsets and a window.
+EXTREME_CASES = {
+    "plain": (None, None),
+    "window": (None, (5, 3)),
+    "documents": ((0, 3, 16), None),
+    "both": ((0, 13, 16), (5, 3)),
+}
+
+
+def run_extreme(offsets, window):
     """The output and dv."""
-    q, k, v = (shard_sequence(x, 2) for x in extreme_inputs())
-    out = ring_attention(q, k, v.requires_grad_(), scale=1.0)
-    out.sum().backward()
-    return [gather_sequence(x, 2) for x in (out.detach(), v.grad)]
+    q, k, v = extreme_inputs()
+    out, _, _, dv = attend_in_shards(ring_attention, (q, k, v, torch.ones_like(v)), offsets, scale=1.0, window=window)
+    return [out, dv]
 
 
-def heads_refusal():
+def shard_and_gather_numbers():
+    """This rank's shard of the numbers from 1 to 13, the gathered whole, and the gradient of the shard's sum."""
+    numbers, offsets = torch.arange(1.0, 14, requires_grad=True), torch.tensor([0, 9, 13])
+    shard = shard_sequence(numbers, -1, offsets=offsets)
+    shard.sum().backward()
+    return shard.detach(), gather_sequence(shard.detach(), -1, offsets=offsets), numbers.grad
+
+
+def refusal(call, x, **options):
     try:
-        all_to_all_attention(*[torch.zeros(1, 3, 2, 8)] * 3)
+        call(x, x, x, **options)
     except ValueError as error:
         return str(error)
     return None
+
+
+def load_lazy_imports():
+    """They take longer than all the cases, so the ranks inherit them."""
+    x = torch.ones(1, 1, 1, 8, requires_grad=True)
+    tilewise.attention(x, x, x).backward(x.detach())
 
 
 def run_rank(rank, folder, backend, device, size):
@@ -124,8 +191,12 @@ def run_rank(rank, folder, backend, device, size):
     if device == "cpu":
         # In these groups a member's rank is not its rank in the world.
         pair, _ = dist.new_subgroups_by_enumeration([[first, first + size // 2] for first in range(size // 2)])
-        save("extreme", run_extreme())
-        save("refusal", heads_refusal())
+        for name, extreme in EXTREME_CASES.items():
+            save(f"extreme {name}", run_extreme(*extreme))
+        save("numbers", shard_and_gather_numbers())
+        save("heads refused", refusal(all_to_all_attention, torch.zeros(1, 3, 2, 8)))
+        one_token = {"x": torch.zeros(1, 2, 8), "offsets": torch.tensor([0, 1])}
+        save("backend refused", refusal(ring_attention, **one_token, backend="hopper"))
     save("positions", shard_sequence(torch.arange(4 * size), 0))
     for name, case in (CPU_CASES if device == "cpu" else GPU_CASES).items():
         save(name, run_case(case, device, pair if case.in_pairs else None))
@@ -140,6 +211,9 @@ if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     # Forking saves each rank from importing torch again, but CUDA does not survive it.
     method = "fork" if device == "cpu" else "spawn"
+    if method == "fork":
+        torch.set_num_threads(1)
+        load_lazy_imports()
     torch.multiprocessing.start_processes(
         run_rank, (Path(folder), backend, device, int(size)), int(size), start_method=method
     )

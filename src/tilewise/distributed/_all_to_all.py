@@ -7,11 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewise._api.arguments import BackendName, Window
+from tilewise._api.arguments import BackendName, Window, as_batch_of_one, as_packed
 from tilewise._api.dense import attention, dense_call
+from tilewise._api.varlen import varlen_attention
 from tilewise._checks import describe
+from tilewise.distributed._documents import inverse_of, positions_of, shards_of
+from tilewise.distributed._inputs import check_shards, documents_call
 from tilewise.distributed._ranks import Ranks
-from tilewise.distributed._sharding import check_shards, in_natural_order, pairs_by_rank
+from tilewise.distributed._sharding import in_natural_order, pairs_by_rank
 
 
 def all_to_all_attention(
@@ -19,6 +22,7 @@ def all_to_all_attention(
     k: Tensor,
     v: Tensor,
     *,
+    offsets: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
@@ -37,11 +41,14 @@ def all_to_all_attention(
     ranks = Ranks(group)
     options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
     options.update(deterministic=deterministic, backend=backend)
-    tensors, settings = dense_call(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **options)
-    # A bad call must fail before any transfer has started.
-    problem, (q, k, v) = describe(tensors, settings), tensors[:3]
-    ordered = settings.causal or window is not None or alibi_slopes is not None
-    check_shards(q, k, ordered)
+    if offsets is None:
+        tensors, settings = dense_call(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **options)
+        problem = describe(tensors, settings)
+        ordered = settings.causal or window is not None or alibi_slopes is not None
+        check_shards(tensors.q, tensors.k, ordered)
+    else:
+        tensors, _, problem, bounds = documents_call(q, k, v, offsets, ranks.size, alibi_slopes, sinks, **options)
+    q, k, v = tensors[:3]
     if problem.heads % ranks.size:
         raise ValueError(f"q has {problem.heads} heads, which {ranks.size} ranks cannot share; use ring_attention")
 
@@ -49,11 +56,25 @@ def all_to_all_attention(
     if (copies := math.lcm(problem.kv_heads, ranks.size) // problem.kv_heads) > 1:
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
     if alibi_slopes is not None:
-        options["alibi_slopes"] = alibi_slopes.expand(q.shape[:2]).chunk(ranks.size, 1)[ranks.rank]
+        slopes = alibi_slopes.expand(problem.sequences, problem.heads)
+        options["alibi_slopes"] = slopes.chunk(ranks.size, 1)[ranks.rank]
     if sinks is not None:
         options["sinks"] = sinks.chunk(ranks.size)[ranks.rank]
+    if tensors.q_offsets is not None:
+        positions = positions_of(shards_of(bounds, ranks.size, q.shape[2]), q.device)
+        return _attend_to_documents((q, k, v), tensors.q_offsets, positions, ranks, options)
     out = attention(*(_to_whole_heads(x, ranks, ordered) for x in (q, k, v)), **options)
     return _to_shard(out, ranks, ordered)
+
+
+def _attend_to_documents(
+    shards: tuple[Tensor, Tensor, Tensor], offsets: Tensor, positions: Tensor, ranks: Ranks, options: dict[str, Any]
+) -> Tensor:
+    """In the natural order any padding comes after the last document, where a packed call gives zeros."""
+    natural = inverse_of(positions)
+    q, k, v = (as_packed(_to_whole_heads(x, ranks, ordered=False)).index_select(0, natural) for x in shards)
+    out = varlen_attention(q, k, v, offsets, **options).index_select(0, positions)
+    return as_packed(_to_shard(as_batch_of_one(out), ranks, ordered=False))
 
 
 def _to_whole_heads(shard: Tensor, ranks: Ranks, ordered: bool) -> Tensor:
