@@ -25,16 +25,19 @@ def results(tmp_path_factory):
     """results(world, name) is each rank's result. A world's processes run once, for all of its cases."""
 
     @functools.cache
-    def launch(world):
+    def launch(kind):
+        """Worlds that differ only in size share a launch, and so one import of torch."""
+        sizes = [world.split()[2] for world in CPU_WORLDS + GPU_WORLDS if world.startswith(kind)]
         folder = tmp_path_factory.mktemp("ranks")
         path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-m", "tests.distributed.worker", str(folder), *world.split()]
+        command = [sys.executable, "-m", "tests.distributed.worker", str(folder), *kind.split(), *sizes]
         done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
         return folder, done.stderr
 
     def load(world, name):
-        folder, errors = launch(world)
-        files = [folder / f"{name} {rank}.pt" for rank in range(int(world.split()[2]))]
+        kind, size = world.rsplit(maxsplit=1)
+        folder, errors = launch(kind)
+        files = [folder / size / f"{name} {rank}.pt" for rank in range(int(size))]
         assert all(file.exists() for file in files), errors[-4000:]
         return [torch.load(file) for file in files]
 

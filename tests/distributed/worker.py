@@ -1,6 +1,6 @@
 """Runs the cases on several ranks, and saves what each rank found.
 
-python -m tests.distributed.worker FOLDER BACKEND DEVICE RANKS
+python -m tests.distributed.worker FOLDER BACKEND DEVICE RANKS [RANKS ...]
 """
 
 import datetime
@@ -206,7 +206,7 @@ def run_rank(rank, folder, backend, device, size):
 
 
 if __name__ == "__main__":
-    folder, backend, device, size = sys.argv[1:]
+    folder, backend, device, *sizes = sys.argv[1:]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     # Forking saves each rank from importing torch again, but CUDA does not survive it.
@@ -214,6 +214,7 @@ if __name__ == "__main__":
     if method == "fork":
         torch.set_num_threads(1)
         load_lazy_imports()
-    torch.multiprocessing.start_processes(
-        run_rank, (Path(folder), backend, device, int(size)), int(size), start_method=method
-    )
+    for size in sizes:
+        (results := Path(folder, size)).mkdir()
+        arguments = results, backend, device, int(size)
+        torch.multiprocessing.start_processes(run_rank, arguments, int(size), start_method=method)
