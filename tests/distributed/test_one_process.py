@@ -97,6 +97,7 @@ def test_bad_shards_are_refused(one_rank, call, q, k, message):
         ({"offsets": torch.tensor([0, 3, 2, 5])}, "offsets falls from 3 to 2"),
         ({"offsets": torch.tensor([-1, 5])}, "offsets falls from 0 to -1"),
         ({"offsets": torch.tensor([0, 6])}, "offsets ends at 6"),
+        ({"offsets": None}, "or come with the offsets"),
         ({"q": shard()}, r"with offsets it must be \(tokens"),
         ({"k": torch.zeros(4, 2, 8)}, "must be equal"),
         ({"window": (-1, 0)}, "window holds -1"),
@@ -138,6 +139,18 @@ def test_the_results_of_functional_collectives_as_inputs(one_rank, call):
 
     q, k, v, d_out = shard().requires_grad_(), shard(), shard(), shard()
     torch.testing.assert_close(run(AsyncCollectiveTensor), run(torch.clone), rtol=0, atol=0)
+
+
+def test_new_offsets_compile_nothing_new(one_rank):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def layer(x, offsets):
+        return ring_attention(x, x, x, offsets=offsets) - all_to_all_attention(x, x, x, offsets=offsets)
+
+    for middle in range(1, 4):
+        assert layer(torch.randn(7, 2, 8), torch.tensor([0, middle, 7])).abs().max() < 1e-5
+    assert len(graphs) == 1
 
 
 def test_gathering_keeps_lazy_signs_and_any_dtype(one_rank):

@@ -45,15 +45,15 @@ def results(tmp_path_factory):
 
 
 @functools.cache
-def judge_of(name):
-    case = CPU_CASES[name]
+def judge_of(name, on_gpu):
+    case = (GPU_CASES if on_gpu else CPU_CASES)[name]
     *tensors, sinks = whole_inputs(case)
     options = {option: value for option, value in case.options.items() if option != "deterministic"}
     return Judge(*tensors, **options, sinks=sinks, mask=case.offsets and same_document(case.offsets, case.keys))
 
 
-def check(by_rank, name):
-    dtype, judge = CPU_CASES[name].dtype, judge_of(name)
+def check(by_rank, name, on_gpu=False):
+    dtype, judge = CPU_CASES[name].dtype, judge_of(name, on_gpu)
     for tensors in by_rank:
         assert {found.dtype for found in tensors} == {dtype}
         names = [result for result in judge.exact if result != "lse"]
@@ -70,7 +70,7 @@ def test_output_and_gradients(results, world, name):
 @pytest.mark.parametrize("name", GPU_CASES)
 @pytest.mark.parametrize("world", GPU_WORLDS)
 def test_output_and_gradients_on_one_gpu(results, world, name):
-    check(results(world, name), name)
+    check(results(world, name), name, on_gpu=True)
 
 
 @pytest.mark.parametrize("world", [*CPU_WORLDS, *(pytest.param(world, marks=pytest.mark.gpu) for world in GPU_WORLDS)])

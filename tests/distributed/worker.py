@@ -64,7 +64,7 @@ GPU_CASES = {
     "ring window_bfloat16": Case("ring", {"causal": True, "window": (200, 0)}, **_KERNEL_SIZED),
 }
 CPU_CASES = {
-    **GPU_CASES,
+    **{name: case if case.offsets else case._replace(queries=280, keys=280) for name, case in GPU_CASES.items()},
     **cases_for_both_calls(
         causal={"options": CAUSAL},
         ungrouped={"options": CAUSAL, "kv_heads": HEADS},

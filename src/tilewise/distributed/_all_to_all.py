@@ -1,6 +1,7 @@
 """All-to-all attention (DeepSpeed-Ulysses, Jacobs et al., 2023): each rank trades its tokens for a few whole heads."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewise._api.arguments import BackendName, Window, as_batch_of_one, as_packed
-from tilewise._api.dense import attention, dense_call
+from tilewise._api.dense import attention
 from tilewise._api.varlen import varlen_attention
-from tilewise._checks import describe
+from tilewise._problem import Problem, Tensors
 from tilewise.distributed._documents import inverse_of, positions_of, shards_of
-from tilewise.distributed._inputs import check_shards, documents_call
+from tilewise.distributed._inputs import check_shards, documents_call, sequence_call
 from tilewise.distributed._ranks import Ranks
 from tilewise.distributed._sharding import in_natural_order, pairs_by_rank
+from tilewise.distributed._untraced import untraced
 
 
 def all_to_all_attention(
@@ -40,41 +42,48 @@ def all_to_all_attention(
     """
     ranks = Ranks(group)
     options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
-    options.update(deterministic=deterministic, backend=backend)
-    if offsets is None:
-        tensors, settings = dense_call(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **options)
-        problem = describe(tensors, settings)
-        ordered = settings.causal or window is not None or alibi_slopes is not None
-        check_shards(tensors.q, tensors.k, ordered)
-    else:
-        tensors, _, problem, bounds = documents_call(q, k, v, offsets, ranks.size, alibi_slopes, sinks, **options)
-    q, k, v = tensors[:3]
+    options.update(alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, backend=backend)
+    if offsets is not None:
+        return _attend_to_documents(q, k, v, offsets, ranks, options)
+    tensors, settings, problem = sequence_call(q, k, v, **options)
+    ordered = settings.causal or window is not None or alibi_slopes is not None
+    check_shards(tensors.q, tensors.k, ordered)
+    heads, of_heads = _own_heads(tensors, problem, ranks, ordered)
+    return _to_shard(attention(*heads, **options | of_heads), ranks, ordered)
+
+
+@untraced
+def _attend_to_documents(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, ranks: Ranks, options: dict[str, Any]
+) -> Tensor:
+    """In the natural order any padding comes after the last document, where a packed call gives zeros."""
+    tensors, _, problem, bounds = documents_call(q, k, v, offsets, ranks.size, **options)
+    assert tensors.q_offsets is not None
+    positions = positions_of(shards_of(bounds, ranks.size, len(q)), q.device)
+    natural = inverse_of(positions)
+    heads, of_heads = _own_heads(tensors, problem, ranks, ordered=False)
+    q, k, v = (as_packed(x).index_select(0, natural) for x in heads)
+    out = varlen_attention(q, k, v, tensors.q_offsets, **options | of_heads).index_select(0, positions)
+    return as_packed(_to_shard(as_batch_of_one(out), ranks, ordered=False))
+
+
+def _own_heads(
+    tensors: Tensors, problem: Problem, ranks: Ranks, ordered: bool
+) -> tuple[Iterator[Tensor], dict[str, Any]]:
+    """This rank's heads of q, k and v, each traded when it is asked for, and the options that go with those heads."""
     if problem.heads % ranks.size:
         raise ValueError(f"q has {problem.heads} heads, which {ranks.size} ranks cannot share; use ring_attention")
-
+    q, k, v = tensors[:3]
     # A key head goes to every rank that has one of its query heads.
     if (copies := math.lcm(problem.kv_heads, ranks.size) // problem.kv_heads) > 1:
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
-    if alibi_slopes is not None:
-        slopes = alibi_slopes.expand(problem.sequences, problem.heads)
-        options["alibi_slopes"] = slopes.chunk(ranks.size, 1)[ranks.rank]
-    if sinks is not None:
-        options["sinks"] = sinks.chunk(ranks.size)[ranks.rank]
-    if tensors.q_offsets is not None:
-        positions = positions_of(shards_of(bounds, ranks.size, q.shape[2]), q.device)
-        return _attend_to_documents((q, k, v), tensors.q_offsets, positions, ranks, options)
-    out = attention(*(_to_whole_heads(x, ranks, ordered) for x in (q, k, v)), **options)
-    return _to_shard(out, ranks, ordered)
-
-
-def _attend_to_documents(
-    shards: tuple[Tensor, Tensor, Tensor], offsets: Tensor, positions: Tensor, ranks: Ranks, options: dict[str, Any]
-) -> Tensor:
-    """In the natural order any padding comes after the last document, where a packed call gives zeros."""
-    natural = inverse_of(positions)
-    q, k, v = (as_packed(_to_whole_heads(x, ranks, ordered=False)).index_select(0, natural) for x in shards)
-    out = varlen_attention(q, k, v, offsets, **options).index_select(0, positions)
-    return as_packed(_to_shard(as_batch_of_one(out), ranks, ordered=False))
+    of_heads = {}
+    if tensors.alibi_slopes is not None:
+        slopes = tensors.alibi_slopes.expand(problem.sequences, problem.heads)
+        of_heads["alibi_slopes"] = slopes.chunk(ranks.size, 1)[ranks.rank]
+    if tensors.sinks is not None:
+        of_heads["sinks"] = tensors.sinks.chunk(ranks.size)[ranks.rank]
+    return (_to_whole_heads(x, ranks, ordered) for x in (q, k, v)), of_heads
 
 
 def _to_whole_heads(shard: Tensor, ranks: Ranks, ordered: bool) -> Tensor:

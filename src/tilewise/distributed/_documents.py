@@ -43,10 +43,10 @@ def read_offsets(offsets: Tensor) -> tuple[int, ...]:
     return bounds
 
 
-def check_room(name: str, shard_length: int, offsets: Sequence[int], ranks: int) -> None:
+def check_room(shard_name: str, shard_length: int, offsets: Sequence[int], ranks: int) -> None:
     if offsets[-1] > shard_length * ranks:
         raise ValueError(
-            f"offsets ends at {offsets[-1]}, but {name} has {shard_length} tokens on each of {ranks} ranks; "
+            f"offsets ends at {offsets[-1]}, but {shard_name} has {shard_length} tokens on each of {ranks} ranks; "
             "pass the offsets of the whole sequence, as shard_sequence got them"
         )
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewise._api.arguments import PACKED, required_tensor
+from tilewise._api.arguments import DENSE, PACKED, required_tensor
+from tilewise._api.dense import dense_call
 from tilewise._api.varlen import packed_call
 from tilewise._checks import describe
 from tilewise._choice import choose
@@ -14,15 +15,16 @@ from tilewise.distributed._runs import on_device
 from tilewise.distributed._sharding import check_halves
 
 
+def sequence_call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensors, Options, Problem]:
+    """The checked call on this rank's shards of a dense batch."""
+    if isinstance(q, Tensor) and q.ndim == 3 and not q.is_nested:
+        raise ValueError(f"q has shape {tuple(q.shape)}; it must be {DENSE}, or come with the offsets of its documents")
+    tensors, settings = dense_call(q, k, v, **options)
+    return tensors, settings, describe(tensors, settings)
+
+
 def documents_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    ranks: int,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    **options: Any,
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, ranks: int, **options: Any
 ) -> tuple[Tensors, Options, Problem, tuple[int, ...]]:
     """The checked call on this rank's shards, as batches of one, and the values of the offsets."""
     bounds = read_offsets(offsets)
@@ -32,10 +34,9 @@ def documents_call(
     if len(q) != len(k):
         raise ValueError(f"q has {len(q)} tokens and k has {len(k)}; with offsets they must be equal")
     check_room("q", len(q), bounds, ranks)
-    unset: dict[str, Any] = {"k_offsets": None, "chunk": None, "dropout_p": 0.0, "return_lse": False}
-    tensors, settings = packed_call(
-        q, k, v, on_device(bounds, q.device), alibi_slopes=alibi_slopes, sinks=sinks, **unset, **options
-    )
+    unset: dict[str, Any] = dict.fromkeys(["k_offsets", "chunk", "alibi_slopes", "sinks"])
+    unset.update(dropout_p=0.0, return_lse=False)
+    tensors, settings = packed_call(q, k, v, on_device(bounds, q.device), **unset | options)
     check_shards(q, k, ordered=False)
     problem = describe(tensors, settings)
     check_backend(problem, tensors, settings)

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api.arguments import BackendName, Window, as_packed
-from tilewise._api.dense import dense_call
-from tilewise._checks import describe
 from tilewise._kernels.shared.buffers import empty_in_order_of
 from tilewise._ops.backward import gradients, in_memory
-from tilewise._problem import LOG2_E, TRAINING_STATS, UNLIMITED, Options, Saved, Tensors
-from tilewise.distributed._inputs import check_backend, check_shards, documents_call
+from tilewise._problem import LOG2_E, TRAINING_STATS, UNLIMITED, Options, Problem, Saved, Tensors
+from tilewise.distributed._inputs import check_backend, check_shards, documents_call, sequence_call
 from tilewise.distributed._ranks import Ranks
 from tilewise.distributed._ring_plan import Band, Call, Plan, plan_documents, plan_sequence, plan_window
 from tilewise.distributed._runs import add_at, on_device, take
+from tilewise.distributed._untraced import untraced
 
 # Keys and values travel under tags 0 and 1, at the same time as the gradients of the ones before them.
 _GRADIENT_TAG = 2
@@ -55,18 +54,29 @@ def ring_attention(
     given: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
     given.update(deterministic=deterministic, backend=backend)
     if offsets is not None:
-        tensors, options, problem, bounds = documents_call(q, k, v, offsets, ranks.size, **given)
-        plan = plan_documents(bounds, problem.q_length, Band(problem.left, problem.right), ranks.rank, ranks.size)
-        return as_packed(_RingAttention.apply(*tensors[:3], _Ring(ranks, plan, options, packed=True)))
+        return _attend_to_documents(q, k, v, offsets, ranks, given)
+    tensors, options, problem = sequence_call(q, k, v, **given)
+    if options.left is not None or options.right is not None:
+        return _attend_in_window(tensors, options, problem, ranks)
+    check_shards(tensors.q, tensors.k, options.causal)
+    plan = plan_sequence(problem.q_length, problem.k_length, options.causal, ranks.rank, ranks.size)
+    return _RingAttention.apply(*tensors[:3], _Ring(ranks, plan, options, packed=False))
 
-    tensors, options = dense_call(q, k, v, **given)
-    problem, windowed = describe(tensors, options), options.left is not None or options.right is not None
-    check_shards(tensors.q, tensors.k, options.causal or windowed)
-    if windowed:
-        check_backend(problem, tensors, options)
-        plan = plan_window(problem.q_length, Band(problem.left, problem.right), ranks.rank, ranks.size)
-    else:
-        plan = plan_sequence(problem.q_length, problem.k_length, options.causal, ranks.rank, ranks.size)
+
+@untraced
+def _attend_to_documents(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, ranks: Ranks, given: dict[str, Any]
+) -> Tensor:
+    tensors, options, problem, bounds = documents_call(q, k, v, offsets, ranks.size, **given)
+    plan = plan_documents(bounds, problem.q_length, Band(problem.left, problem.right), ranks.rank, ranks.size)
+    return as_packed(_RingAttention.apply(*tensors[:3], _Ring(ranks, plan, options, packed=True)))
+
+
+@untraced
+def _attend_in_window(tensors: Tensors, options: Options, problem: Problem, ranks: Ranks) -> Tensor:
+    check_shards(tensors.q, tensors.k, ordered=True)
+    check_backend(problem, tensors, options)
+    plan = plan_window(problem.q_length, Band(problem.left, problem.right), ranks.rank, ranks.size)
     return _RingAttention.apply(*tensors[:3], _Ring(ranks, plan, options, packed=False))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from tilewise._api.arguments import integer, required_tensor
 from tilewise.distributed._documents import check_room, inverse_of, positions_of, read_offsets, shards_of
 from tilewise.distributed._ranks import Ranks
+from tilewise.distributed._untraced import untraced
 
 
 def shard_sequence(
@@ -26,7 +27,7 @@ def shard_sequence(
     ranks = Ranks(group)
     dim = _sequence_axis("x", x, dim)
     if offsets is not None:
-        return _shard_documents(x, dim, read_offsets(offsets), ranks)
+        return _shard_documents(x, dim, offsets, ranks)
     if x.shape[dim] % (2 * ranks.size):
         raise ValueError(
             f"x has {x.shape[dim]} tokens in dim {dim}, which {ranks.size} ranks cannot share "
@@ -55,18 +56,19 @@ def gather_sequence(
     if shard.requires_grad and torch.is_grad_enabled():
         raise ValueError("shard requires a gradient, which gather_sequence does not carry; detach it")
     if offsets is not None:
-        return _gather_documents(shard, dim, read_offsets(offsets), length, ranks)
+        return _gather_documents(shard, dim, offsets, length, ranks)
     if length is not None:
         raise ValueError("length is given without offsets, and only documents are padded; leave it unset")
     check_halves(f"dim {dim} of shard", shard.shape[dim])
     return in_natural_order(ranks.gather(shard), dim)
 
 
-def _shard_documents(x: Tensor, dim: int, offsets: tuple[int, ...], ranks: Ranks) -> Tensor:
-    length = x.shape[dim]
-    if offsets[-1] > length:
-        raise ValueError(f"offsets ends at {offsets[-1]}, but x has {length} tokens in dim {dim}; pass the whole of x")
-    pieces = shards_of(offsets, ranks.size, -(-length // ranks.size))[ranks.rank]
+@untraced
+def _shard_documents(x: Tensor, dim: int, offsets: Tensor, ranks: Ranks) -> Tensor:
+    bounds, length = read_offsets(offsets), x.shape[dim]
+    if bounds[-1] > length:
+        raise ValueError(f"offsets ends at {bounds[-1]}, but x has {length} tokens in dim {dim}; pass the whole of x")
+    pieces = shards_of(bounds, ranks.size, -(-length // ranks.size))[ranks.rank]
     padding = sum(len(range(max(tokens.start, length), tokens.stop)) for tokens, _ in pieces)
     positions = positions_of([pieces], x.device)
     shard = x.index_select(dim, positions[: len(positions) - padding])
@@ -77,12 +79,14 @@ def _shard_documents(x: Tensor, dim: int, offsets: tuple[int, ...], ranks: Ranks
     return torch.cat([shard, x.new_zeros(shape)], dim)
 
 
-def _gather_documents(shard: Tensor, dim: int, offsets: tuple[int, ...], length: int | None, ranks: Ranks) -> Tensor:
-    check_room("shard", shard.shape[dim], offsets, ranks.size)
-    length, room = offsets[-1] if length is None else integer("length", length), shard.shape[dim] * ranks.size
-    if not offsets[-1] <= length <= room:
-        raise ValueError(f"length is {length}; it must lie between the last offset, {offsets[-1]}, and {room}")
-    positions = positions_of(shards_of(offsets, ranks.size, shard.shape[dim]), shard.device)
+@untraced
+def _gather_documents(shard: Tensor, dim: int, offsets: Tensor, length: int | None, ranks: Ranks) -> Tensor:
+    bounds = read_offsets(offsets)
+    check_room(f"dim {dim} of shard", shard.shape[dim], bounds, ranks.size)
+    length, room = bounds[-1] if length is None else integer("length", length), shard.shape[dim] * ranks.size
+    if not bounds[-1] <= length <= room:
+        raise ValueError(f"length is {length}; it must lie between the last offset, {bounds[-1]}, and {room}")
+    positions = positions_of(shards_of(bounds, ranks.size, shard.shape[dim]), shard.device)
     return torch.cat(ranks.gather(shard), dim).index_select(dim, inverse_of(positions)[:length])
 
 
