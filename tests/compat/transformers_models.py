@@ -71,7 +71,9 @@ _FAMILIES = {
     | {"layer_types": ["compressed_sparse_attention", "sliding_attention"], "index_n_heads": 2, "index_head_dim": 16}
     | {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_layer_types": ["moe"] * 2}
     | {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2},
+    "deepseek_v3": {name: value for name, value in _INDEXED.items() if not name.startswith(("index", "mlp"))},
     "deepseek_v32": _INDEXED,
+    "diffllama": _DECODER,
     "glm_moe_dsa": {**_INDEXED, "indexer_types": ["full", "shared"]},
     "gemma4_text": {**_GEMMA4, "num_hidden_layers": 4, "layer_types": _TWO_KINDS["layer_types"] * 2}
     | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},

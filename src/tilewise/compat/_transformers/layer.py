@@ -11,6 +11,8 @@ from tilewise._api.arguments import autocast
 from tilewise.compat._transformers import packing, separation
 from tilewise.compat._transformers.chosen_keys import ChosenKeys, attend_to_chosen
 from tilewise.compat._transformers.function_mask import FunctionMask
+from tilewise.compat._transformers.paged_layer import attend_paged, is_paged
+from tilewise.compat._transformers.towers import OWN_OFFSETS
 from tilewise.compat._transformers.visibility import UNPADDED_CAUSAL, Visibility, spans_as_mask
 
 # Models pass all their own keywords down. Of those that this function has no name for, these would change its result.
@@ -19,7 +21,6 @@ _NOT_SUPPORTED = {
     "head_mask": "heads are not masked",
     "block_indices": "keys are chosen one by one, not by block",
     "sinks": "a sink belongs to a head, not to a token",
-    "cache": "the paged cache of continuous batching is not read",
 }
 
 
@@ -52,6 +53,13 @@ def attend(
             )
 
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if is_paged(others):
+        _refuse_beside_pages(
+            attention_mask=attention_mask, position_bias=position_bias, indices=indices, dropout=dropout or None
+        )
+        return attend_paged(module, query, key, value, (cu_seq_lens_q, cu_seq_lens_k), options, others), None
+    if others.get("cache") is not None:
+        raise ValueError("cache is set without the slots to write to; leave it out, or call generate_batch")
     if isinstance(attention_mask, ChosenKeys):
         return attend_to_chosen(query, key, value, attention_mask.indices, None, position_bias, dropout, options), None
     if indices is not None and not isinstance(attention_mask, Tensor):
@@ -87,7 +95,7 @@ def attend(
 
     q_offsets = k_offsets = seen.offsets
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if packing.attends_within_text(module, causal, seen.keys_are_queries):
+        if hasattr(module, OWN_OFFSETS) or packing.attends_within_text(module, causal, seen.keys_are_queries):
             q_offsets, k_offsets = packing.given_offsets(seen, cu_seq_lens_q, cu_seq_lens_k)
     elif position_ids is not None and q_offsets is None and key.shape[2] == position_ids.shape[-1]:
         outline = _outline(attention_mask)
@@ -125,6 +133,12 @@ def attend(
         return attend_to_chosen(query, key, value, indices, mask, bias, dropout, options), None
     out = attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout, **options)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _refuse_beside_pages(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is set, but tilewise takes none in continuous batching; use generate")
 
 
 def _check_fit(seen: Visibility, q: Tensor, k: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tilewise.compat._transformers.chosen_keys import MASK_FROM_INDICES, keep_indices
+from tilewise.compat._transformers.towers import pack_towers
 
 Masks = Literal["any", "boolean", "additive", "none of ours"]
 
@@ -57,9 +58,9 @@ def refuse_own_attention(*_: Any, **__: Any) -> NoReturn:
 
 def guard_loading(name: str) -> None:
     """Some models look the name up in a table of their own layers, which would end in a bare KeyError.
-    Others would turn their indices into a full mask.
+    Others would turn their indices into a full mask, or call attention once for each window of an image.
 
-    transformers has no hook for either, so the method that each model calls before it builds its layers is wrapped.
+    transformers has no hook for these, so the method that each model calls before it builds its layers is wrapped.
     """
     choose = PreTrainedModel.get_correct_attn_implementation
 
@@ -69,6 +70,7 @@ def guard_loading(name: str) -> None:
         if chosen == name:
             for ancestor in type(model).__mro__:
                 keep_indices(_names_in(ancestor.__module__), name)
+                pack_towers(_names_in(ancestor.__module__), name)
                 for label, table in _names_in(ancestor.__module__).items():
                     if label.endswith("_ATTENTION_CLASSES"):
                         table.setdefault(name, refuse_own_attention)
