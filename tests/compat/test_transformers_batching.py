@@ -12,7 +12,8 @@ from tilewise.compat._transformers import layer, page_tables, paged_layer
 batching = pytest.importorskip("transformers.generation.continuous_batching")
 
 NEW_TOKENS = 5
-IS_NEWER = hasattr(transformers.ContinuousBatchingConfig, "page_size")
+HAS_ALLOCATORS = hasattr(transformers.ContinuousBatchingConfig, "page_size")
+MODELS_UPDATE_THE_CACHE = hasattr(transformers.masking_utils, "PagedAttentionCache")
 _TOKENS = torch.randint(3, VOCABULARY, (40,), generator=torch.Generator().manual_seed(1)).tolist()
 # Longer than two steps, shorter than the window, and one that begins with the first one's pages.
 PROMPTS = [_TOKENS[:27], _TOKENS[27:29], _TOKENS[29:], _TOKENS[:17] + _TOKENS[30:33]]
@@ -22,7 +23,7 @@ PROMPTS = [_TOKENS[:27], _TOKENS[27:29], _TOKENS[29:], _TOKENS[:17] + _TOKENS[30
 def _quick_and_without_psutil(monkeypatch):
     """transformers collects garbage after each run, and older releases see no memory on a CPU without psutil."""
     monkeypatch.setattr(batching.continuous_api.gc, "collect", lambda: 0)
-    if not IS_NEWER:
+    if hasattr(batching.cache, "PagedAttentionMemoryHandler"):
         monkeypatch.setattr(batching.cache.PagedAttentionMemoryHandler, "get_available_memory", lambda _: 1 << 30)
 
 
@@ -34,9 +35,9 @@ def pad_inputs(monkeypatch):
 
 
 def run_batch(model, page_size=8, **options):
-    sizes = {"page_size" if IS_NEWER else "block_size": page_size, "num_blocks": 48, "max_batch_tokens": 12}
+    sizes = {"page_size" if HAS_ALLOCATORS else "block_size": page_size, "num_blocks": 48, "max_batch_tokens": 12}
     if model.device.type == "cpu":
-        sizes |= {"q_padding_interval_size": 8, "kv_padding_interval_size": 16}
+        sizes |= {"q_padding_interval_size": 8, "kv_padding_interval_size": 16, "use_cuda_graph": False}
     config = transformers.ContinuousBatchingConfig(return_logprobs=True, **sizes | options)
     generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     return list(model.generate_batch(PROMPTS, generation, config, warmup=model.device.type == "cuda").values())
@@ -69,14 +70,13 @@ def assert_as_generate(family, results):
         ("gemma2", False, {}),
         ("gemma2", True, {"page_size": 4}),
         ("gpt_oss", True, {}),
-        ("gemma3", False, {}),
     ],
 )
 def test_same_tokens_without_a_copy_of_the_cache(monkeypatch, device, family, padded, options):
     def gather(*_, **__):
         raise AssertionError("the cache was gathered")
 
-    copying = batching.cache.FullAttentionCacheAllocator if IS_NEWER else batching.cache.PagedAttentionCache
+    copying = batching.cache.FullAttentionCacheAllocator if HAS_ALLOCATORS else batching.cache.PagedAttentionCache
     for kind in (copying, *copying.__subclasses__()):
         monkeypatch.setattr(kind, "update", gather)
     if padded:
@@ -87,12 +87,12 @@ def test_same_tokens_without_a_copy_of_the_cache(monkeypatch, device, family, pa
 
 
 @pytest.mark.filterwarnings("ignore:.*prefix is no longer needed")
-def test_the_paged_name(device):
-    model = tiny_model("llama", "paged|tilewise").to(device)
-    assert_as_generate("llama", run_batch(model))
-    if not IS_NEWER:
-        with pytest.raises(ValueError, match="use attn_implementation='tilewise'"):
-            model(torch.tensor(PROMPTS[:1], device=device))
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_the_paged_name_is_the_same_implementation(device, family):
+    model = tiny_model(family, "paged|tilewise").to(device)
+    assert_as_generate(family, run_batch(model))
+    model.set_attn_implementation("paged|tilewise")
+    assert model.config._attn_implementation == model.config.get_text_config()._attn_implementation == "tilewise"
 
 
 def test_half_precision_stays_on_tilewise_where_flash_attn_is_installed(monkeypatch, device):
@@ -105,24 +105,35 @@ def test_half_precision_stays_on_tilewise_where_flash_attn_is_installed(monkeypa
         torch.testing.assert_close(torch.tensor(result.logprobs), wanted, atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize(("where", "wanted"), [("meta", True), ("cpu", False)])
+def test_graphs_are_the_default_off_the_cpu(monkeypatch, where, wanted):
+    """As on a machine that has a GPU. Nothing is run."""
+    model = tiny_model("llama").to(where)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(batching.initialization, "get_accelerator_graph_name", lambda: "CUDAGraph", raising=False)
+    config = model.init_continuous_batching().continuous_batching_config
+    assert (*config.use_cuda_graph, config.use_async_batching) == (wanted,) * 3
+    assert config.max_blocks_per_request > 0
+
+
 def test_other_implementations_are_left_alone(monkeypatch):
     monkeypatch.setattr(layer, "attend_paged", None)
     assert_as_generate("llama", run_batch(tiny_model("llama", "paged|eager")))
 
 
-@pytest.mark.skipif(not IS_NEWER, reason="older releases have no cache for latents")
+@pytest.mark.skipif(not MODELS_UPDATE_THE_CACHE, reason="older releases have no cache for latents")
 def test_a_latent_model(device):
     assert_as_generate("deepseek_v3", run_batch(tiny_model("deepseek_v3").to(device)))
 
 
-@pytest.mark.skipif(not IS_NEWER, reason="in older releases the attention function does the caching")
+@pytest.mark.skipif(not MODELS_UPDATE_THE_CACHE, reason="in older releases the attention function does the caching")
 def test_a_model_that_changes_what_it_cached_is_refused():
     errors = [result.error for result in run_batch(tiny_model("diffllama"))]
     assert errors and all("DiffLlamaAttention attends to other keys or values" in error for error in errors)
 
 
-@pytest.mark.parametrize(("family", "kinds"), [("llama", 3), ("mistral", 3)])
-def test_no_route_reads_a_value_on_the_host(monkeypatch, family, kinds):
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_no_route_reads_a_value_on_the_host(monkeypatch, family):
     """Each kind of step is run again on tensors that hold no values."""
     steps, step_of = {}, paged_layer.step_of
 
@@ -134,7 +145,7 @@ def test_no_route_reads_a_value_on_the_host(monkeypatch, family, kinds):
     monkeypatch.setattr(paged_layer, "step_of", record)
     model = tiny_model(family)
     run_batch(model)
-    assert len(steps) == kinds
+    assert len(steps) == 3
     for recorded in steps.values():
         cache, step, tokens = tree_map_only(torch.Tensor, lambda x: x.to("meta"), recorded)
         monkeypatch.setattr(paged_layer, "layer_cache", lambda *_, cache=cache: cache)

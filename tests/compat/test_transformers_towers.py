@@ -61,7 +61,7 @@ def test_a_layer_compiles_to_one_graph():
     torch.testing.assert_close(compiled(block, "eager")(states, **inputs), block(states, **inputs))
 
 
-@pytest.mark.parametrize(("family", "count"), [("glm4v", 1), ("qwen2_5_omni", 2), ("gpt_bigcode", 0)])
+@pytest.mark.parametrize(("family", "count"), [("glm4v", 1), ("qwen2_5_omni", 2), ("sam2", 0)])
 def test_only_towers_take_tilewise_for_flash_attn(family, count):
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     towers.pack_towers(vars(module), "tilewise")

@@ -1,30 +1,30 @@
 """Lets continuous batching run on tilewise. transformers decides by name and has no hook, so we wrap its checks."""
 
+import copy
 import functools
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, masking_utils
 from transformers.generation.continuous_batching import cache, continuous_api, initialization
 
 from tilewise.compat._transformers.layer import attend
 from tilewise.compat._transformers.models import masks_taken, refuse_own_attention
-from tilewise.compat._transformers.paged_cache import SLIDING, Update, holds_latents
+from tilewise.compat._transformers.paged_cache import SLIDING, Update, caches_latents
 from tilewise.compat._transformers.paged_layer import UPDATE, is_paged
-
-_PREFIX = "paged|"
 
 
 def join_continuous_batching(name: str) -> None:
-    names = name, _PREFIX + name
-    # Newer releases strip the prefix, and build no mask beside a paged cache. Older ones need a name that has none.
-    needs_prefix = _PREFIX + "sdpa" in AttentionInterface()
-    if needs_prefix:
-        AttentionInterface.register(_PREFIX + name, _attend_only_paged)
-    _keep_implementation(names, needs_prefix)
+    # Older releases ask for a mask beside a paged cache too, unless the name has no mask function.
+    while_batching = name if hasattr(masking_utils, "PagedAttentionCache") else f"{name}_paged"
+    names = name, while_batching
+    if while_batching != name:
+        AttentionInterface.register(while_batching, _attend_only_paged)
+    _keep_implementation(names)
     _need_no_mask(names)
+    _no_graphs_on_a_cpu(names)
     _take_block_tables(names)
     if "kwargs" in inspect.signature(cache.PagedAttentionCache.update).parameters:
         _put_off_updates(names)
@@ -33,15 +33,15 @@ def join_continuous_batching(name: str) -> None:
 def _attend_only_paged(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     if not is_paged(kwargs):
         raise ValueError(
-            "attn_implementation is 'paged|tilewise', which gets no mask and serves only generate_batch; "
-            "use attn_implementation='tilewise', which serves both"
+            "attn_implementation is set for continuous batching, and builds no mask; "
+            "stop the manager before calling the model, or call set_attn_implementation('tilewise')"
         )
     return attend(*args, **kwargs)
 
 
-def _keep_implementation(names: tuple[str, str], needs_prefix: bool) -> None:
+def _keep_implementation(names: tuple[str, str]) -> None:
     """transformers would switch to flash-attn where it finds that, or refuse a name that is not its own."""
-    switch = continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn
+    switch, while_batching = continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn, names[1]
 
     @functools.wraps(switch)
     def switch_or_keep(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -50,10 +50,10 @@ def _keep_implementation(names: tuple[str, str], needs_prefix: bool) -> None:
             switch(manager, model, *args, **kwargs)
         elif masks_taken(type(text).__module__) == "none of ours":
             refuse_own_attention()
-        elif needs_prefix and text._attn_implementation != names[1]:
+        elif text._attn_implementation != while_batching:
             parts = {"": config} | {part: getattr(config, part) for part in config.sub_configs}
             manager._original_attn_impl = {part: x._attn_implementation for part, x in parts.items() if x is not None}
-            model.set_attn_implementation(names[1])
+            model.set_attn_implementation(while_batching)
 
     continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_or_keep
 
@@ -70,6 +70,24 @@ def _need_no_mask(names: tuple[str, str]) -> None:
     for module in (initialization, cache):
         if hasattr(module, "is_flash_attention_requested"):
             module.is_flash_attention_requested = is_maskless
+
+
+def _no_graphs_on_a_cpu(names: tuple[str, str]) -> None:
+    """Without a mask, graphs are the default on any machine that has a GPU, wherever the model is."""
+    start = continuous_api.ContinuousBatchingManager.__init__
+
+    @functools.wraps(start)
+    def start_on_device(
+        manager: Any, model: Any, generation_config: Any, continuous_batching_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        config = continuous_batching_config
+        ours = model.config.get_text_config()._attn_implementation in names
+        if ours and model.device.type == "cpu" and config.use_cuda_graph is None:
+            config = copy.copy(config)
+            config.use_cuda_graph = False
+        start(manager, model, generation_config, config, *args, **kwargs)
+
+    continuous_api.ContinuousBatchingManager.__init__ = start_on_device
 
 
 def _take_block_tables(names: tuple[str, str]) -> None:
@@ -89,7 +107,7 @@ def _take_block_tables(names: tuple[str, str]) -> None:
 def _has_block_tables(config: Any) -> bool:
     kinds = getattr(config, "layer_types", None)
     slides = getattr(config, "sliding_window", None) is not None if kinds is None else SLIDING in kinds
-    return not slides and getattr(config, "kv_lora_rank", None) is None
+    return not slides and not caches_latents(config)
 
 
 def _put_off_updates(names: tuple[str, str]) -> None:
@@ -101,7 +119,7 @@ def _put_off_updates(names: tuple[str, str]) -> None:
         self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
     ) -> Any:
         if self.config._attn_implementation in names:
-            if not holds_latents(self, layer_idx):
+            if not caches_latents(self.config):
                 kwargs[UPDATE] = Update(self, layer_idx, key_states, value_states)
                 return key_states, value_states
             kwargs[UPDATE] = Update(self, layer_idx, None, None)

@@ -65,8 +65,10 @@ def guard_loading(name: str) -> None:
     choose = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(choose)
-    def choose_and_guard(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
-        chosen: str = choose(model, *args, **kwargs)
+    def choose_and_guard(model: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        # One name serves continuous batching too. Newer releases strip the prefix themselves.
+        requested = name if requested_attention == f"paged|{name}" else requested_attention
+        chosen: str = choose(model, requested, *args, **kwargs)
         if chosen == name:
             for ancestor in type(model).__mro__:
                 keep_indices(_names_in(ancestor.__module__), name)

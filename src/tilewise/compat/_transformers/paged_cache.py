@@ -76,8 +76,8 @@ def layer_cache(cache: Any, layer_index: int) -> LayerCache:
     return LayerCache(k, v, group, getattr(allocator, "sliding_window", None))
 
 
-def holds_latents(cache: Any, layer_index: int) -> bool:
-    return hasattr(cache.layer_to_allocator[layer_index], "kv_lora_rank")
+def caches_latents(config: Any) -> bool:
+    return getattr(config, "kv_lora_rank", None) is not None
 
 
 def step_of(layer: LayerCache, tokens: int, q_offsets: Tensor, k_offsets: Any, inputs: dict[str, Any]) -> Step:
