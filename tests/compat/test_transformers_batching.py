@@ -1,12 +1,14 @@
 """Continuous batching gives what `generate` gives, and reads its cache in place."""
 
 import functools
+import runpy
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 from tests.compat.transformers_models import VOCABULARY, tiny_model, transformers
+from tilewise.compat import transformers as adapter
 from tilewise.compat._transformers import layer, page_tables, paged_layer
 
 batching = pytest.importorskip("transformers.generation.continuous_batching")
@@ -126,7 +128,6 @@ def test_a_latent_model(device):
     assert_as_generate("deepseek_v3", run_batch(tiny_model("deepseek_v3").to(device)))
 
 
-@pytest.mark.skipif(not MODELS_UPDATE_THE_CACHE, reason="in older releases the attention function does the caching")
 def test_a_model_that_changes_what_it_cached_is_refused():
     errors = [result.error for result in run_batch(tiny_model("diffllama"))]
     assert errors and all("DiffLlamaAttention attends to other keys or values" in error for error in errors)
@@ -172,3 +173,10 @@ def test_each_pass_over_the_same_inputs_makes_its_tables_once(monkeypatch):
     model.forward = twice
     assert_as_generate("llama", run_batch(model))
     assert passes[::2] == passes[1::2] and set(passes) == {0, 1}
+
+
+def test_the_adapter_loads_on_a_release_that_has_moved_its_batching(monkeypatch):
+    monkeypatch.delattr(batching.continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn")
+    monkeypatch.setattr("tilewise.compat._transformers.models.guard_loading", lambda name: None)
+    with pytest.warns(RuntimeWarning, match="use generate, not generate_batch"):
+        assert runpy.run_path(adapter.__file__)["NAME"] == "tilewise"

@@ -11,6 +11,8 @@ from tilewise.compat._transformers.paged_cache import LayerCache, Step, Update, 
 
 # The keyword under which an Update travels from the cache to the attention function.
 UPDATE = "tilewise_update"
+# Where the attention function does the caching, such a layer's second call would overwrite the values of its first.
+_ATTENDS_TWICE = {"DiffLlamaAttention"}
 
 
 def is_paged(inputs: dict[str, Any]) -> bool:
@@ -47,7 +49,7 @@ def attend_paged(
 
 
 def _update_of(module: Any, key: Tensor, value: Tensor, inputs: dict[str, Any]) -> Update:
-    if inputs.get("cache") is not None:
+    if inputs.get("cache") is not None and type(module).__name__ not in _ATTENDS_TWICE:
         return Update(inputs["cache"], module.layer_idx, key, value)
     update: Update | None = inputs.get(UPDATE)
     if update is None or (update.k is not None and (update.k is not key or update.v is not value)):
