@@ -10,7 +10,10 @@ from tilewise._api.merge import merge_attention
 from tilewise._api.sdpa import scaled_dot_product_attention
 from tilewise._api.varlen import varlen_attention
 from tilewise._api.write import write_cache
+from tilewise.compat import _flash_registry
 from tilewise.compat._replace_sdpa import replace_sdpa
+
+_flash_registry.register()
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,14 @@
 """torch's scaled_dot_product_attention, with its signature and its meaning."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from tilewise import _dispatch, _ops
+from tilewise._api import jagged
 from tilewise._api.arguments import TORCH_NAMES, flag, refuse_layout, rename_arguments, required_tensor
 from tilewise._api.dense import dense_call
 from tilewise._checks import FLOAT_DTYPES
@@ -30,7 +31,8 @@ def scaled_dot_product_attention(
     """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
 
     Args:
-        query: (..., heads, queries, dim), with two dimensions or more. Those before the last two broadcast.
+        query: (..., heads, queries, dim), with two dimensions or more. Those before the last two broadcast. It
+            may be a jagged nested tensor, if key and value are too.
         key: (..., heads, keys, dim).
         value: (..., heads, keys, v_dim).
         attn_mask: Broadcast to (..., heads, queries, keys). Boolean, where True means seen, or a float that is added
@@ -44,7 +46,14 @@ def scaled_dot_product_attention(
         (..., heads, queries, v_dim). A row that sees no key gives zeros. The output has query's memory order if the
         inputs have four dimensions and none broadcasts, and is contiguous otherwise.
     """
-    q_shape, k_shape, v_shape = _shape("query", query), _shape("key", key), _shape("value", value)
+    if not (
+        isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)
+        and query.layout is key.layout is value.layout is strided
+        and not (query.is_nested or key.is_nested or value.is_nested)
+        and query.ndim > 1 and key.ndim > 1 and value.ndim > 1
+    ):  # fmt: skip
+        return _attend_jagged(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if k_shape[-1] != q_shape[-1] or k_shape[-2] != v_shape[-2]:
         raise ValueError(
             f"{_shapes(query, key, value)}; key must have query's head dim, and as many positions as value"
@@ -64,12 +73,31 @@ def scaled_dot_product_attention(
         if attn_mask is not None:
             _check_mask_dtype(attn_mask)
         return _attend(query, key, value, attn_mask, *settings)
+    return attend_broadcasting(query, key, value, attn_mask, enable_gqa, settings)
 
-    rank = max(len(q_shape), len(k_shape), len(v_shape))
+
+def _attend_jagged(
+    query: Any, key: Any, value: Any, attn_mask: Any, dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any
+) -> Tensor:
+    """The one good call whose inputs are not ordinary tensors of two dimensions or more."""
+    if not isinstance(query, Tensor) or query.layout is not torch.jagged:
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            _check_ordinary(name, tensor)
+    if attn_mask is not None:
+        raise ValueError("attn_mask is given, but query is a nested tensor; leave it unset, or pad query")
+    is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
+    return jagged.attend(scaled_dot_product_attention, query, key, value, dropout_p, is_causal, scale, enable_gqa)
+
+
+def attend_broadcasting(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, enable_gqa: bool, settings: tuple[Any, ...]
+) -> Tensor:
+    """Takes any ranks, and gives a contiguous output. `settings` are the last arguments of `_attend`."""
+    rank = max(query.ndim, key.ndim, value.ndim)
     query, key, value = _broadcast(query, key, value, max(rank, 4), enable_gqa)
     if attn_mask is not None:
         _check_mask_dtype(attn_mask)
-        _check_mask_shape(attn_mask, (*query.shape[:-1], k_shape[-2])[-rank:])
+        _check_mask_shape(attn_mask, (*query.shape[:-1], key.shape[-2])[-rank:])
     # torch's output is contiguous for these shapes, and callers take views of it.
     out = _attend_folded(query, key, value, attn_mask, settings).contiguous()
     return out.view(out.shape[-rank:]) if rank < 4 else out
@@ -84,6 +112,7 @@ def _attend(
     causal: bool,
     top_left: bool,
     scale: float | None,
+    attend: Callable[..., Any] = _ops.attend,
 ) -> Tensor:
     mask, bias = (None, attn_mask) if attn_mask is None or attn_mask.dtype != torch.bool else (attn_mask, None)
     backend = None
@@ -93,7 +122,7 @@ def _attend(
         tensors, options = dense_call(
             q, k, v, causal, scale, mask=mask, bias=bias, dropout_p=dropout_p, backend=backend, top_left=top_left
         )
-        return _ops.attend(tensors, options)[0]
+        return attend(tensors, options)[0]
     except (TypeError, ValueError) as error:
         rename_arguments(error, _NAMES)
         raise
@@ -167,15 +196,15 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1).flatten(-4, -3)
 
 
-def _shape(name: str, tensor: Any) -> torch.Size:
+def _check_ordinary(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor of shape (..., seq, dim)")
-    if tensor.is_nested or tensor.layout is not torch.strided:
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor; make query, key and value all of layout torch.jagged, or pad it")
+    if tensor.layout is not strided:
         refuse_layout(name, tensor)
-    shape = tensor.shape
-    if len(shape) < 2:
-        raise ValueError(f"{name} has shape {tuple(shape)}; it must be (..., seq, dim)")
-    return shape
+    if tensor.ndim < 2:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be (..., seq, dim)")
 
 
 def _shapes(query: Tensor, key: Tensor, value: Tensor) -> str:

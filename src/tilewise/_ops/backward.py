@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch._C._functorch import is_legacy_batchedtensor
 
 from tilewise import _dispatch
+from tilewise._ops import flops, transforms
 from tilewise._ops.routing import needs_operator
 from tilewise._ops.schema import flatten
+from tilewise._ops.upstream import in_memory as in_memory
+from tilewise._ops.upstream import strided
 from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors, Wanted
 
 
@@ -16,10 +20,16 @@ def gradients(tensors: Tensors, options: Options, saved: Saved, bias_gradient: b
     """Those of q, k, v, bias and sinks. If `saved` was taken over more keys than these, dq is these keys' share."""
     # With create_graph=True the operator is used as well, for the error that it gives when differentiated.
     if needs_operator((*tensors, *saved)) or torch.is_grad_enabled():
-        call = flatten(tensors, options)
-        *qkv, d_bias, d_sinks = torch.ops.tilewise.attention_backward(*saved, bias_gradient, *call)
-        return (*qkv, d_bias if bias_gradient else None, None if tensors.sinks is None else d_sinks)
+        if _are_functorch_transforms_active():
+            return transforms.gradients(gradients, tensors, options, saved, bias_gradient)
+        return _through_operator(tensors, options, saved, bias_gradient)
     return run_backward(tensors, options, saved, bias_gradient)
+
+
+def _through_operator(tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool) -> tuple[Any, ...]:
+    flops.register()
+    *qkv, d_bias, d_sinks = torch.ops.tilewise.attention_backward(*saved, bias_gradient, *flatten(tensors, options))
+    return (*qkv, d_bias if bias_gradient else None, None if tensors.sinks is None else d_sinks)
 
 
 def run_backward(
@@ -38,17 +48,6 @@ def run_backward(
     return found.q, found.k, found.v, found.bias, d_sinks
 
 
-def in_memory(upstream: Tensor) -> Tensor:
-    """Autograd may hand on a sparse gradient, as `gather` can, or zeros with no memory behind them, as `sgn` does."""
-    if is_legacy_batchedtensor(upstream):
-        raise RuntimeError(
-            "tilewise attention takes one upstream gradient at a time; leave is_grads_batched and vectorize unset"
-        )
-    if upstream.layout is not torch.strided:
-        return upstream.to_dense()
-    return upstream.new_zeros(upstream.shape) if upstream._is_zerotensor() else upstream
-
-
 def keep_for_backward(ctx: Any, tensors: Tensors, options: Options, out: Tensor, stats: Tensor) -> None:
     ctx.save_for_backward(out, stats, *tensors)
     ctx.set_materialize_grads(False)
@@ -59,9 +58,11 @@ def backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[Te
     out, stats, *inputs = ctx.saved_tensors
     if ctx.options.stat_planes != TRAINING_STATS:
         raise RuntimeError("this attention call was traced without gradients; trace it with inputs that require them")
-    d_out = torch.zeros_like(out) if d_out is None else in_memory(d_out)
-    saved, wanted = Saved(out, stats, d_out, None if d_stats is None else in_memory(d_stats)[0]), ctx.needs_input_grad
-    found = gradients(Tensors(*inputs), ctx.options, saved, wanted[3])
+    d_out = torch.zeros_like(out) if d_out is None else strided(d_out)
+    saved, wanted = Saved(out, stats, d_out, None if d_stats is None else strided(d_stats)[0]), ctx.needs_input_grad
+    # For is_grads_batched, torch runs an operator once for each upstream gradient.
+    batched = is_legacy_batchedtensor(d_out) or (d_stats is not None and is_legacy_batchedtensor(d_stats))
+    found = (_through_operator if batched else gradients)(Tensors(*inputs), ctx.options, saved, wanted[3])
     return found + (None,) * (len(wanted) - len(found))
 
 

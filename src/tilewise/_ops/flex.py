@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 
 from tilewise import _dispatch
 from tilewise._checks.functions import check_captured
 from tilewise._kernels.shared.buffers import empty_in_order_of
-from tilewise._ops.backward import in_memory
-from tilewise._ops.operators import attention_shapes, refuse_double_backward, run_forward
-from tilewise._ops.routing import needs_operator
+from tilewise._ops import detours, flops, transforms
+from tilewise._ops.mapping import entry_by_entry
+from tilewise._ops.operators import attention_shapes, run_forward
+from tilewise._ops.routing import is_dtensor, needs_operator
+from tilewise._ops.upstream import in_memory
 from tilewise._problem import TRAINING_STATS, BlockLists, Captured, Functions, Options, Saved, Tensors, Wanted
 
 # Exported programs pass these by position, and hold the text of the traced functions.
@@ -25,10 +28,14 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     """The output and the row statistics. Differentiable when the options ask for the training statistics."""
     every = _every_tensor(tensors)
     if needs_operator(every):
-        return torch.ops.tilewise.flex_attention(*_flatten(tensors, options))
+        return detours.attend(attend, _gradients, _through_operator, tensors, options)
     if options.stat_planes == TRAINING_STATS:
         return _EagerAttention.apply(tensors, options, *every)
     return _dispatch.forward(tensors, options)(tensors)
+
+
+def _through_operator(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    return torch.ops.tilewise.flex_attention(*flatten(tensors, options))
 
 
 def _captured(tensors: Tensors) -> Captured:
@@ -41,7 +48,7 @@ def _every_tensor(tensors: Tensors) -> tuple[Any, ...]:
     return (tensors.q, tensors.k, tensors.v, *by_score, *by_mask, *(lists or ()))
 
 
-def _flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
+def flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
     (by_score, by_mask, lists), functions = _captured(tensors), options.functions
     assert functions is not None
     read = list(by_score), list(by_mask), [x for x in lists or () if x is not None]
@@ -49,7 +56,7 @@ def _flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
     return (tensors.q, tensors.k, tensors.v, *read, *traced, options.scale, options.backend, options.stat_planes)
 
 
-def _split(call: Sequence[Any]) -> tuple[Tensors, Options]:
+def split(call: Sequence[Any]) -> tuple[Tensors, Options]:
     q, k, v, by_score, by_mask, lists, score, mask, rows, keys, max_scores, scale, backend, planes = call
     listed = BlockLists._make([*lists, None, None][:4]) if lists else None
     captured = Captured(tuple(by_score), tuple(by_mask), listed)
@@ -81,12 +88,17 @@ def _backward(
     d_out = torch.zeros_like(out) if d_out is None else in_memory(d_out)
     saved = Saved(out, stats, d_out, None if d_stats is None else in_memory(d_stats)[0])
     # With create_graph=True the operator is used as well, for the error that it gives when differentiated.
-    if needs_operator((*saved, q, k, v, *read)) or torch.is_grad_enabled():
-        found = torch.ops.tilewise.flex_attention_backward(*saved, wanted, *_flatten(tensors, ctx.options))
-    else:
-        found = _run_backward(tensors, ctx.options, saved, wanted)
+    indirect = needs_operator((*saved, q, k, v, *read)) or torch.is_grad_enabled()
+    found = (_gradients if indirect else _run_backward)(tensors, ctx.options, saved, wanted)
     by_position = dict(zip(wanted, found[3:], strict=True))
     return found[:3], [by_position.get(i) for i in range(scored)]
+
+
+def _gradients(tensors: Tensors, options: Options, saved: Saved, wanted: Sequence[int]) -> Sequence[Any]:
+    if _are_functorch_transforms_active():
+        return transforms.gradients(_gradients, tensors, options, saved, wanted)
+    flops.register()
+    return torch.ops.tilewise.flex_attention_backward(*saved, wanted, *flatten(tensors, options))
 
 
 def _run_backward(tensors: Tensors, options: Options, saved: Saved, wanted: Sequence[int]) -> list[Any]:
@@ -115,10 +127,10 @@ class _EagerAttention(torch.autograd.Function):
 
 @torch.library.custom_op("tilewise::flex_attention", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor)")
 def _attention_op(*call: Any) -> tuple[Tensor, Tensor]:
-    return run_forward(*_split(call))
+    return run_forward(*split(call))
 
 
-_attention_op.register_fake(lambda *call: attention_shapes(*_split(call)))
+_attention_op.register_fake(lambda *call: attention_shapes(*split(call)))
 
 
 def _operator_backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[Any, ...]:
@@ -128,7 +140,7 @@ def _operator_backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -
 
 
 _attention_op.register_autograd(
-    _operator_backward, setup_context=lambda ctx, inputs, output: _keep_for_backward(ctx, *_split(inputs), *output)
+    _operator_backward, setup_context=lambda ctx, inputs, output: _keep_for_backward(ctx, *split(inputs), *output)
 )
 
 
@@ -138,19 +150,19 @@ _attention_op.register_autograd(
     schema=f"(Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, int[] wanted, {_CALL}) -> Tensor[]",
 )
 def _backward_op(*arguments: Any) -> list[Tensor]:
-    (tensors, options), wanted = _split(arguments[5:]), arguments[4]
+    (tensors, options), wanted = split(arguments[5:]), arguments[4]
     found, read = _run_backward(tensors, options, Saved(*arguments[:4]), wanted), _captured(tensors).by_score
     return found[:3] + [x.to(read[i].dtype).contiguous() for i, x in zip(wanted, found[3:], strict=True)]
 
 
 @_backward_op.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    tensors, _ = _split(arguments[5:])
+    tensors, _ = split(arguments[5:])
     read = [_captured(tensors).by_score[i] for i in arguments[4]]
     return [*map(empty_in_order_of, tensors[:3]), *(x.new_empty(x.shape) for x in read)]
 
 
-_backward_op.register_autograd(refuse_double_backward)
+_backward_op.register_autograd(transforms.refuse_double_backward)
 
 
 def survey(
@@ -158,7 +170,8 @@ def survey(
 ) -> Tensor:
     """For each block, 0 if a mask function hides it, 1 if it shows part of it, and 2 if all."""
     if needs_operator((torch.empty(0, device=device), *captured)):
-        return torch.ops.tilewise.survey_blocks(program, list(captured), list(sizes), list(block_size), device)
+        whole = [x.full_tensor() if is_dtensor(x) else x for x in captured]  # type: ignore[attr-defined]
+        return torch.ops.tilewise.survey_blocks(program, whole, list(sizes), list(block_size), device)
     return _run_survey(program, captured, sizes, block_size, device)
 
 
@@ -183,3 +196,6 @@ def _survey_shape(
 ) -> Tensor:
     blocks = [(length + size - 1) // size for length, size in zip(sizes[2:], block_size, strict=True)]
     return torch.empty((*sizes[:2], *blocks), dtype=torch.uint8, device=device)
+
+
+_survey_op.register_vmap(lambda info, axes, *call: entry_by_entry(_survey_op, info.batch_size, axes, call))

@@ -9,8 +9,11 @@ from torch import Tensor
 from tilewise import _dispatch
 from tilewise._checks import check_new_tokens, check_room, describe
 from tilewise._kernels.shared.buffers import empty_in_order_of, quantized_buffers
+from tilewise._ops import flops
 from tilewise._ops.backward import backward, keep_for_backward, run_backward
+from tilewise._ops.mapping import entry_by_entry
 from tilewise._ops.schema import CALL, NEW_TOKENS, split, split_append
+from tilewise._ops.transforms import refuse_double_backward
 from tilewise._problem import NO_STATS, NewTokens, Options, Saved, Tensors
 
 
@@ -20,6 +23,7 @@ def run_forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def attention_shapes(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    flops.register()
     problem = describe(tensors, options)
     out = empty_in_order_of(tensors.q, tensors.v.shape[3], problem.out_dtype)
     if options.stat_planes == NO_STATS:
@@ -57,12 +61,6 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return (
         *(empty_in_order_of(tensor) for tensor in tensors[:3]),
         *(out.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape) for tensor in extras),
-    )
-
-
-def refuse_double_backward(ctx: Any, *upstream: Tensor) -> None:
-    raise RuntimeError(
-        "tilewise attention has no second derivative; for a double backward, use torch's math attention backend"
     )
 
 
@@ -138,6 +136,9 @@ def _quantize_op(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) ->
 @_quantize_op.register_fake
 def _quantize_shapes(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) -> tuple[Tensor, Tensor]:
     return quantized_buffers(x, dtype, by_block)
+
+
+_quantize_op.register_vmap(lambda info, axes, *call: entry_by_entry(_quantize_op, info.batch_size, axes, call))
 
 
 @torch.library.custom_op("tilewise::packed_cache_lengths", mutates_args=())

@@ -9,7 +9,7 @@ from torch._C import _increment_version
 from tilewise import _dispatch
 from tilewise._checks.serving import check_writes
 from tilewise._kernels.shared.token_scales import divided
-from tilewise._ops.routing import needs_operator
+from tilewise._ops.routing import check_written, needs_operator
 from tilewise._problem import Write
 
 
@@ -19,6 +19,7 @@ def write(writes: Sequence[Write], slots: Tensor) -> None:
         # Autograd cannot see a kernel's write.
         _increment_version([x for _, cache, scale in writes for x in (cache, scale) if x is not None and x.ndim >= 3])
         return
+    check_written("write_cache", {"slots": slots} | _by_name(writes))
     check_writes(writes, slots)
     write_rows = _write_rows
     if torch.compiler.is_dynamo_compiling():
@@ -31,6 +32,11 @@ def write(writes: Sequence[Write], slots: Tensor) -> None:
         write_rows(tokens, cache, slots)
         if scales is not None and scale is not None:
             write_rows(scales, scale[..., None], slots)
+
+
+def _by_name(writes: Sequence[Write]) -> dict[str, Tensor | None]:
+    names = ("k", "k_cache", "k_scale", "v", "v_cache", "v_scale")
+    return dict(zip(names, [x for write in writes for x in write], strict=False))
 
 
 def _refuse_negated(writes: Sequence[Write]) -> None:

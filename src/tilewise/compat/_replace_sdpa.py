@@ -5,17 +5,14 @@ earlier, and a TorchFunctionMode would slow every other operator and miss the ca
 """
 
 import contextlib
+import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import checkpoint
-
-from tilewise._api.sdpa import scaled_dot_product_attention
-
-# The autograd keys serve ordinary calls, and the plain ones serve inference mode.
-_DISPATCH_KEYS = ("AutogradCUDA", "AutogradCPU", "CUDA", "CPU")
 
 _lock = threading.Lock()
 _open_blocks = 0
@@ -25,6 +22,8 @@ _undo = contextlib.ExitStack()
 @contextlib.contextmanager
 def replace_sdpa() -> Iterator[None]:
     """Inside this block, every call of torch's scaled_dot_product_attention runs on tilewise, in every thread.
+
+    A call that tilewise cannot take stays on torch, with one warning for each cause.
 
     It nests, and works as a decorator. What `torch.utils.checkpoint` runs inside it is recomputed on tilewise too,
     wherever the backward pass is called. A compiled function keeps the attention that it was compiled with.
@@ -44,15 +43,26 @@ def replace_sdpa() -> Iterator[None]:
 
 
 def _replace() -> contextlib.ExitStack:
+    # These would slow `import tilewise`.
+    from torch.nested._internal import ops as nested_ops
+
+    from tilewise.compat import _sdpa_kernels as kernels
+
     with contextlib.ExitStack() as undo:
         # Tracing resolves the operator in Python, and remembers which kernel it found.
         forget_kernels = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear
         undo.callback(forget_kernels)
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
-        for key in _DISPATCH_KEYS:
-            library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+        for key, kernel in kernels.BY_DISPATCH_KEY.items():
+            library.impl("scaled_dot_product_attention", kernel, key)
         forget_kernels()
+
+        # Jagged tensors and causal biases take the call over before it reaches the dispatcher.
+        jagged = "jagged_scaled_dot_product_attention"
+        _set(undo, nested_ops, jagged, functools.partial(kernels.jagged, getattr(nested_ops, jagged)))
+        if biases := sys.modules.get("torch.nn.attention.bias"):
+            _set(undo, biases.CausalBias, "_dispatch", staticmethod(kernels.for_causal_bias(biases.CausalBias._dispatch)))
 
         # At inference, torch's transformer layers have a fused path that never calls the operator.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

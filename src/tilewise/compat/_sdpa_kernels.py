@@ -1,0 +1,123 @@
+"""What `replace_sdpa` puts behind torch's operator: tilewise where it can take the call, and else torch's own code."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _SDPBackend
+
+from tilewise._api.arguments import autocast, autocast_dtype
+from tilewise._api.sdpa import attend_broadcasting, scaled_dot_product_attention
+from tilewise._ops.routing import needs_operator
+from tilewise._ops.transforms import layers
+from tilewise.compat._second_derivative import twice_differentiable
+
+_TORCH_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_MATH, _EFFICIENT = _SDPBackend.MATH.value, _SDPBackend.EFFICIENT_ATTENTION.value
+
+_warned: set[str] = set()
+
+
+def warn_of_torch(cause: str) -> None:
+    """Causes that differ only in their numbers count as one."""
+    kind = re.sub(r"\d+", "", cause)
+    if kind not in _warned:
+        _warned.add(kind)
+        warnings.warn(f"replace_sdpa leaves a call on torch: {cause}", RuntimeWarning, stacklevel=2)
+
+
+def _first_that_works(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *call: Any, **named: Any) -> Tensor:
+    try:
+        return ours(*call, **named)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = str(error)
+    # If torch refuses the call too, the program gets the error that it would get without the block.
+    out = theirs(*call, **named)
+    warn_of_torch(cause)
+    return out
+
+
+def _as_torch_would(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A program may rely on what is special to the backend that torch would choose for it."""
+    if query.device.type not in ("cuda", "cpu"):
+        raise NotImplementedError(f"tilewise has no kernels for {query.device.type} tensors")
+    call, backend = (query, key, value, attn_mask, dropout_p, is_causal), None
+    if not needs_operator(call[:4]) and torch.backends.cuda.math_sdp_enabled():
+        backend = torch._fused_sdp_choice(*call, scale=scale, enable_gqa=enable_gqa)
+    if backend == _MATH and min(query.ndim, key.ndim, value.ndim) > 1:
+        settings = (dropout_p, is_causal, is_causal, scale, functools.partial(twice_differentiable, warn_of_torch))
+        return attend_broadcasting(query, key, value, attn_mask, enable_gqa, settings)
+    out = scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if backend == _EFFICIENT else out
+
+
+def _dense(*call: Any, **named: Any) -> Tensor:
+    if call[0].is_meta:
+        return _TORCH_SDPA.decompose(*call, **named)
+    return _first_that_works(_as_torch_would, _TORCH_SDPA.decompose, *call, **named)
+
+
+def _under_transforms(*call: Any, **named: Any) -> Tensor:
+    return _first_that_works(_differentiated_once, _autocast_and_decompose, *call, **named)
+
+
+def _differentiated_once(*call: Any, **named: Any) -> Tensor:
+    tensors = [x for x in call[:4] if x is not None]
+    levels = {torch._C._functorch.maybe_get_level(x) for tensor in tensors for x in layers(tensor) if x.requires_grad}
+    if len(levels) > 1 and torch.is_grad_enabled():
+        raise NotImplementedError(
+            "tilewise has no second derivative, and this call is differentiated at two levels; "
+            "if one is enough, detach the parameters that torch.func.grad does not take"
+        )
+    return _as_torch_would(*call, **named)
+
+
+def _autocast_and_decompose(*call: Any, **named: Any) -> Tensor:
+    """The transforms come before autocast in the dispatcher."""
+    if autocast_dtype(call[0]) is None:
+        return _TORCH_SDPA.decompose(*call, **named)
+    tensors = [x if x is None else autocast(x, x, x)[0] for x in call[:4]]
+    with torch.autocast(call[0].device.type, enabled=False):
+        return _TORCH_SDPA.decompose(*tensors, *call[4:], **named)
+
+
+def jagged(theirs: Callable[..., Tensor], *call: Any, **named: Any) -> Tensor:
+    return _first_that_works(scaled_dot_product_attention, theirs, *call, **named)
+
+
+def for_causal_bias(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch calls its fused kernels directly for a lower right diagonal, and the operator in every other case."""
+
+    def dispatch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, *rest: Any, **named: Any) -> Tensor:
+        call = (query, key, value, attn_mask, *rest)
+        if attn_mask.seq_len_q == attn_mask.seq_len_kv or attn_mask.variant.name == "UPPER_LEFT" or not query.is_cuda:
+            return theirs(*call, **named)
+        return _first_that_works(scaled_dot_product_attention, theirs, *call, **named)
+
+    return dispatch
+
+
+_DEVICES = ("CUDA", "CPU", "MPS", "XPU")
+# The autograd keys serve ordinary calls. In inference mode the plain keys do, or "Python" for a subclass or a mode.
+BY_DISPATCH_KEY = {
+    **dict.fromkeys([f"Autograd{device}" for device in _DEVICES], _dense),
+    **dict.fromkeys([*_DEVICES, "Python"], _dense),
+    **dict.fromkeys(["AutogradNestedTensor", "NestedTensorCUDA", "NestedTensorCPU"], _dense),
+    "FuncTorchDynamicLayerFrontMode": _under_transforms,
+}
