@@ -52,9 +52,9 @@ def _replace() -> contextlib.ExitStack:
         # Tracing resolves the operator in Python, and remembers which kernel it found.
         forget_kernels = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear
         undo.callback(forget_kernels)
-        library = torch.library.Library("aten", "IMPL")
-        undo.callback(library._destroy)
         for key, kernel in kernels.BY_DISPATCH_KEY.items():
+            library = torch.library.Library("aten", "IMPL")
+            undo.callback(library._destroy)
             library.impl("scaled_dot_product_attention", kernel, key)
         forget_kernels()
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _SDPBackend
 
-from tilewise._api.arguments import autocast, autocast_dtype
+from tilewise._api.arguments import autocast
 from tilewise._api.sdpa import attend_broadcasting, scaled_dot_product_attention
 from tilewise._ops.routing import needs_operator
 from tilewise._ops.transforms import layers
@@ -90,11 +90,8 @@ def _differentiated_once(*call: Any, **named: Any) -> Tensor:
 
 def _autocast_and_decompose(*call: Any, **named: Any) -> Tensor:
     """The transforms come before autocast in the dispatcher."""
-    if autocast_dtype(call[0]) is None:
-        return _TORCH_SDPA.decompose(*call, **named)
     tensors = [x if x is None else autocast(x, x, x)[0] for x in call[:4]]
-    with torch.autocast(call[0].device.type, enabled=False):
-        return _TORCH_SDPA.decompose(*tensors, *call[4:], **named)
+    return _TORCH_SDPA.decompose(*tensors, *call[4:], **named)
 
 
 def jagged(theirs: Callable[..., Tensor], *call: Any, **named: Any) -> Tensor:
@@ -113,11 +110,10 @@ def for_causal_bias(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return dispatch
 
 
-_DEVICES = ("CUDA", "CPU", "MPS", "XPU")
 # The autograd keys serve ordinary calls. In inference mode the plain keys do, or "Python" for a subclass or a mode.
-BY_DISPATCH_KEY = {
-    **dict.fromkeys([f"Autograd{device}" for device in _DEVICES], _dense),
-    **dict.fromkeys([*_DEVICES, "Python"], _dense),
-    **dict.fromkeys(["AutogradNestedTensor", "NestedTensorCUDA", "NestedTensorCPU"], _dense),
-    "FuncTorchDynamicLayerFrontMode": _under_transforms,
+# They are removed in reverse: torch's table stays wrong for nested tensors unless their autograd key goes last.
+_AUTOGRAD_KEYS = ("AutogradCUDA", "AutogradCPU", "AutogradMPS", "AutogradXPU", "AutogradNestedTensor")
+_PLAIN_KEYS = ("CUDA", "CPU", "MPS", "XPU", "NestedTensorCUDA", "NestedTensorCPU", "Python")
+BY_DISPATCH_KEY = dict.fromkeys(_AUTOGRAD_KEYS + _PLAIN_KEYS, _dense) | {
+    "FuncTorchDynamicLayerFrontMode": _under_transforms
 }

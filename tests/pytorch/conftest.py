@@ -1,0 +1,13 @@
+import pytest
+
+from tilewise import _dispatch
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """One entry for each forward pass that tilewise runs."""
+    seen, forward = [], _dispatch.forward
+    monkeypatch.setattr(
+        _dispatch, "forward", lambda tensors, options: seen.append(options) or forward(tensors, options)
+    )
+    return seen
