@@ -1,4 +1,4 @@
-"""torch.func transforms and forward-mode derivatives are refused, where a kernel would silently get them wrong."""
+"""The transforms and derivatives that a kernel would silently get wrong are refused."""
 
 import pytest
 import torch
@@ -15,22 +15,48 @@ CALLS = {
     "cached": lambda x: tilewise.cached_attention(x, x, x, 20),
     "quantize": lambda x: tilewise.quantize_fp8(x)[1],
 }
-TRANSFORMS = {
-    "vmap": lambda call, x: torch.vmap(call)(x[None]),
-    "grad": lambda call, x: torch.func.grad(lambda x: call(x.detach()).sum())(x),
-    "jvp": lambda call, x: torch.func.jvp(call, (x,), (x,)),
-}
+
+
+def _jvp(call, x):
+    return torch.func.jvp(call, (x,), (x,))
 
 
 def _dual(x):
     return forward_ad.make_dual(x, torch.ones_like(x))
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_torch_func_is_refused(call, transform):
-    with pytest.raises(RuntimeError, match=r"does not run under torch\.func"):
-        transform(call, AUTOMATIC.normal(1, 2, 20, 64))
+def test_jvp_is_refused(call):
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        _jvp(call, AUTOMATIC.normal(1, 2, 20, 64))
+
+
+def test_a_second_derivative_under_torch_func_is_refused():
+    x, first = AUTOMATIC.normal(1, 2, 20, 64), torch.func.grad(lambda x: CALLS["attention"](x).sum())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.func.grad(lambda x: first(x).sum())(x)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        first(x.requires_grad_()).sum().backward()
+
+
+def test_vmap_does_not_hide_a_gradient_that_is_not_computed():
+    x, learned = AUTOMATIC.normal(1, 2, 20, 64), AUTOMATIC.normal(3, 1, 2, 20, 64).requires_grad_()
+    with pytest.raises(ValueError, match="alibi_slopes requires a gradient"):
+        torch.vmap(lambda y: tilewise.attention(x, x, x, alibi_slopes=y[0, :, 0, 0]))(learned)
+    with pytest.raises(ValueError, match="q requires a gradient"):
+        torch.vmap(CALLS["cached"])(learned)
+
+
+def test_writes_to_a_cache_and_functionalize_are_refused():
+    x, slots = AUTOMATIC.normal(1, 2, 20, 64), AUTOMATIC.indices([0])
+    for write in (
+        lambda y: tilewise.cached_attention(y, x, x, 0, k=y, v=y),
+        lambda y: tilewise.write_cache(y[:, :, 0], None, x, None, slots),
+    ):
+        with pytest.raises(RuntimeError, match=r"writes to a cache, so it does not run under torch\.func"):
+            torch.vmap(write)(x[None])
+    with pytest.raises(RuntimeError, match="functionalize"):
+        torch.func.functionalize(CALLS["attention"])(x)
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -58,17 +84,18 @@ def test_a_refused_append_leaves_the_cache_as_it_was(backend, name):
     assert_same_bits(torch.cat(caches), before)
 
 
-def test_transformed_upstream_gradients_are_refused(backend):
+def test_transformed_upstream_gradients(backend):
     q, k, v = backend.qkv(20)
-    out = backend.attention(q.requires_grad_(), k, v)
+    out = backend.attention(q.requires_grad_(), k, v, deterministic=True)
 
     def gradient(d_out, **options):
-        return torch.autograd.grad(out, q, d_out, retain_graph=True, **options)
+        return torch.autograd.grad(out, q, d_out, retain_graph=True, **options)[0]
 
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
         gradient(_dual(k))
-    with pytest.raises(RuntimeError, match=r"does not run under torch\.func"):
-        torch.vmap(gradient)(k[None])
+    assert_same_bits(torch.vmap(gradient)(k[None])[0], gradient(k))
+    assert_same_bits(gradient(k[None], is_grads_batched=True)[0], gradient(k))
+    out = tilewise.flex_attention(q, k, v, lambda score, *at: 2 * score, backend="torch")
     with pytest.raises(RuntimeError, match="one upstream gradient at a time"):
         gradient(k[None], is_grads_batched=True)
 
@@ -78,11 +105,11 @@ def _with_forward_ad(call, x):
         return forward_ad.unpack_dual(call(_dual(x))).tangent
 
 
-@pytest.mark.parametrize("transform", [*TRANSFORMS.values(), _with_forward_ad], ids=[*TRANSFORMS, "dual"])
-def test_compiling_does_not_hide_a_transform(transform):
+@pytest.mark.parametrize("transform", [_jvp, _with_forward_ad], ids=["jvp", "dual"])
+def test_compiling_does_not_hide_forward_mode(transform):
     torch.compiler.reset()
     compiled = torch.compile(lambda x: transform(CALLS["attention"], x), backend="aot_eager")
-    with pytest.raises(RuntimeError, match=r"does not run under torch\.func|no forward-mode derivative"):
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         compiled(AUTOMATIC.normal(1, 2, 20, 64))
 
 

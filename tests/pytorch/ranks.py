@@ -108,6 +108,14 @@ def other_placements_are_redistributed(rank):
     rank.check(tilewise.attention, rank.qkv(batch=3, heads=1, kv_heads=1), (BATCH,), gives=(uneven,))
 
 
+def the_output_keeps_the_order_of_q(rank):
+    x = rank.normal(2, 8, 4, 16)
+    for placement in (Shard(2), Shard(1)):
+        q = rank.spread(x, placement).transpose(1, 2)
+        out = tilewise.attention(q, q, q).transpose(1, 2).view(2, 8, 64).full_tensor()
+        compare({"out": out.view(x.shape).transpose(1, 2)}, *[x.transpose(1, 2)] * 3)
+
+
 def dropout(rank):
     """With v the identity, the output is the weights that were kept."""
     q, k, _, d_out = rank.qkv(heads=2, length=16)
@@ -190,10 +198,27 @@ def refusals(rank):
         "under a torch.func": lambda: torch.func.grad(lambda y: tilewise.attention(y, y, y).sum())(spread),
     }
     if rank.line.size() > 1:
-        calls["by h, which counts to 4"] = lambda: tilewise.flex_attention(*[spread] * 3, lambda s, b, h, *_: s + few[h])
+        calls["by h, which counts to 4"] = lambda: tilewise.flex_attention(
+            *[spread] * 3, lambda s, b, h, *_: s + few[h]
+        )
     for message, call in calls.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def double_backward(rank):
+    x = rank.qkv()[0].float()
+
+    def penalty(call):
+        leaf = rank.spread(x, BATCH, SAME).requires_grad_()
+        (gradient,) = torch.autograd.grad((call(leaf, leaf, leaf) * leaf).sum(), leaf, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), leaf)[0].full_tensor()
+
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        penalty(tilewise.attention)
+    with sdpa_kernel(SDPBackend.MATH), pytest.warns(RuntimeWarning, match="second derivative"):
+        found, wanted = penalty(tilewise.replace_sdpa()(torch_sdpa)), penalty(torch_sdpa)
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
 
 
 def torchs_context_parallel(rank):
@@ -231,6 +256,7 @@ CHECKS = [
     plain_tensors_beside_dtensors,
     key_heads_that_do_not_divide,
     other_placements_are_redistributed,
+    the_output_keeps_the_order_of_q,
     dropout,
     drop_ins,
     replace_sdpa_in_inference_mode,
@@ -238,6 +264,7 @@ CHECKS = [
     functions_get_the_indices_of_the_whole,
     fp8_and_out,
     refusals,
+    double_backward,
     torchs_context_parallel,
     replace_sdpa_leaves_the_ring_to_torch,
 ]
@@ -268,7 +295,9 @@ if __name__ == "__main__":
         # NCCL refuses two ranks on one GPU.
         run_rank(0, folder, device, 1)
     else:
-        # Each rank would import it at its first operator, and forked ones share the work.
+        # The ranks would each import the compiler and the backends, and forked ones share that work.
         import torch._dynamo
 
+        torch.set_num_threads(1)
+        tilewise.attention(*torch.ones(3, 1, 1, 1, 16))
         torch.multiprocessing.start_processes(run_rank, (folder, device, 4), 4, start_method="fork")

@@ -9,9 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.pytorch.ranks import CHECKS
-
 ROOT = Path(__file__).parents[2]
+# A new process takes seconds, so this one also shows which slow modules importing tilewise brings in.
+PROGRAM = """
+import runpy, sys, torch
+known = {*sys.modules}
+import tilewise
+slow = {"torch.distributed.tensor", "torch.utils.flop_counter", "torch._dynamo", "triton"}
+print("imported:", slow & {*sys.modules} - known)
+runpy.run_module("tests.pytorch.ranks", run_name="__main__", alter_sys=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +29,7 @@ def outcomes(tmp_path_factory):
         path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
         # CUDA does not survive a fork.
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-        command = [sys.executable, "-m", "tests.pytorch.ranks", str(folder), device]
+        command = [sys.executable, "-c", PROGRAM, str(folder), device]
         environment = os.environ | hidden | {"PYTHONPATH": path}
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         return done, [json.loads(file.read_text()) for file in folder.glob("*.json")]
@@ -30,10 +37,13 @@ def outcomes(tmp_path_factory):
     return launch
 
 
-@pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_on_every_rank(outcomes, kind, name):
+def test_every_check_on_every_rank(outcomes, kind):
     done, by_rank = outcomes(kind)
-    assert done.returncode == 0 and by_rank, done.stderr[-4000:]
-    for outcome in by_rank:
-        assert outcome[name] == "passed", outcome[name]
+    assert done.returncode == 0 and by_rank and all(by_rank), done.stderr[-4000:]
+    failures = {name: told for outcome in by_rank for name, told in outcome.items() if told != "passed"}
+    assert not failures, "\n".join(failures.values())
+
+
+def test_importing_tilewise_imports_no_slow_module(outcomes):
+    assert "imported: set()" in outcomes("cpu")[0].stdout

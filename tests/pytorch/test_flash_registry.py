@@ -90,7 +90,11 @@ def flash_forward(q, k, v, return_lse, window):
 @pytest.mark.usefixtures("activated")
 @pytest.mark.parametrize(
     ("call", "options"),
-    [(flash_sdpa, {"causal": True, "scale": 0.3}), (flash_sdpa, {"dropout_p": 0.3}), (flash_forward, {"window": (3, 1)})],
+    [
+        (flash_sdpa, {"causal": True, "scale": 0.3}),
+        (flash_sdpa, {"dropout_p": 0.3}),
+        (flash_forward, {"window": (3, 1)}),
+    ],
 )
 def test_the_dense_operators(runs, call, options):
     check_dense(SimpleNamespace(attention=call), *AUTOMATIC.qkv(6, 9, batch=2, heads=4, kv_heads=2), **options)

@@ -40,6 +40,11 @@ def penalty(x):
     return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), (x, bias))
 
 
+def penalty_through_vmap(x):
+    (gradient,) = torch.autograd.grad(vmap(loss)(x.requires_grad_()[None]).sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), x)
+
+
 def dual_upstream(x):
     out = attend(x.requires_grad_())
     with forward_ad.dual_level():
@@ -74,6 +79,7 @@ STAYING = {
     "grad of grad": (grad(lambda x: grad(loss)(x).square().sum()), "second derivative"),
     "backward through grad": (meta_learning, "second derivative"),
     "double backward": (penalty, "second derivative"),
+    "double backward through vmap": (penalty_through_vmap, "second derivative"),
     "a dual upstream gradient": (dual_upstream, "second derivative"),
     "functionalize": (functionalize(attend), "functionalize"),
     "strided nested tensors": (strided_nested, "nested tensor"),
@@ -84,6 +90,7 @@ TAKEN = {
     "per-sample gradients": lambda x: vmap(grad(loss))(torch.stack([x, -x])),
     "a vectorised jacobian": lambda x: torch.autograd.functional.jacobian(loss, x, vectorize=True),
     "a view of the output, changed in place": in_place,
+    "the same under grad": grad(lambda x: attend(x.transpose(1, 2)).mul_(2).view(-1).square().sum()),
 }
 
 

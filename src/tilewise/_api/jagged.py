@@ -67,5 +67,8 @@ def _tokens(x: Any) -> Tensor:
 
 def _like(query: Any, values: Tensor, ragged: int) -> Tensor:
     """With query's own offsets, the result has the same ragged size, and can be added to it."""
-    known = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
-    return torch.nested.nested_tensor_from_jagged(values, query.offsets(), jagged_dim=ragged, **known)
+    # The public constructor refuses to be traced by the compiler's backends.
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    shortest, longest = query._maybe_min_seqlen, query._maybe_max_seqlen
+    return nested_view_from_values_offsets_lengths(values, query.offsets(), None, ragged, shortest, longest)

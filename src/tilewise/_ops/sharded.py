@@ -26,7 +26,9 @@ _INDICES = {"b": BATCH, "h": HEADS}
 
 def attend(forward: Forward, tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     shards = Shards(_checked_q(tensors))
-    describe(tensors, options)
+    if not torch.compiler.is_dynamo_compiling():
+        # The rank's own call is checked too, but its errors would give the shapes of shards.
+        describe(tensors, options)
     local: dict[str, Any] = {}
     for name, x in zip(NAMES, tensors, strict=False):
         if isinstance(x, Tensor):
@@ -40,13 +42,14 @@ def attend(forward: Forward, tensors: Tensors, options: Options) -> tuple[Tensor
             lists = BlockLists(*[x if x is None else shards.local(x, x.ndim) for x in lists])  # type: ignore[arg-type]
         local["captured"] = Captured(tuple(map(shards.local, by_score)), tuple(map(shards.local, by_mask)), lists)
     out, stats = forward(Tensors(**local), options)
-    return shards.whole(out), shards.whole(stats, batch_axis=1) if stats is not None and options.stat_planes else None
+    stats = shards.whole(stats, batch_axis=1, head_axis=2) if stats is not None and options.stat_planes else None
+    return shards.whole_in_order_of(tensors.q, out), stats
 
 
 def by_batch_and_head(call: Callable[[Tensor], tuple[Tensor, Tensor]], x: Any) -> tuple[Tensor, Tensor]:
     shards = Shards(x)
     first, second = call(shards.local(x, x.ndim))
-    return shards.whole(first), shards.whole(second)
+    return shards.whole_in_order_of(x, first), shards.whole(second)
 
 
 def _checked_q(tensors: Tensors) -> DTensor:

@@ -62,7 +62,9 @@ def _replace() -> contextlib.ExitStack:
         jagged = "jagged_scaled_dot_product_attention"
         _set(undo, nested_ops, jagged, functools.partial(kernels.jagged, getattr(nested_ops, jagged)))
         if biases := sys.modules.get("torch.nn.attention.bias"):
-            _set(undo, biases.CausalBias, "_dispatch", staticmethod(kernels.for_causal_bias(biases.CausalBias._dispatch)))
+            _set(
+                undo, biases.CausalBias, "_dispatch", staticmethod(kernels.for_causal_bias(biases.CausalBias._dispatch))
+            )
 
         # At inference, torch's transformer layers have a fused path that never calls the operator.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

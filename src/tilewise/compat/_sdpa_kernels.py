@@ -3,21 +3,30 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _SDPBackend
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _DisableFuncTorch,
+    _DisableTorchDispatch,
+    _ExcludeDispatchKeyGuard,
+    _SDPBackend,
+)
+from torch._subclasses.fake_tensor import is_fake
 
 from tilewise._api.arguments import autocast
 from tilewise._api.sdpa import attend_broadcasting, scaled_dot_product_attention
-from tilewise._ops.routing import needs_operator
+from tilewise._ops.routing import DTENSOR_CUTS_SECOND_DERIVATIVES, is_dtensor, needs_operator
 from tilewise._ops.transforms import layers
 from tilewise.compat._second_derivative import twice_differentiable
 
 _TORCH_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _MATH, _EFFICIENT = _SDPBackend.MATH.value, _SDPBackend.EFFICIENT_ATTENTION.value
+_WRAPPER_KEYS = DispatchKeySet(DispatchKey.FuncTorchBatched) | DispatchKeySet(DispatchKey.FuncTorchGradWrapper)
 
 _warned: set[str] = set()
 
@@ -57,14 +66,35 @@ def _as_torch_would(
     """A program may rely on what is special to the backend that torch would choose for it."""
     if query.device.type not in ("cuda", "cpu"):
         raise NotImplementedError(f"tilewise has no kernels for {query.device.type} tensors")
-    call, backend = (query, key, value, attn_mask, dropout_p, is_causal), None
-    if not needs_operator(call[:4]) and torch.backends.cuda.math_sdp_enabled():
-        backend = torch._fused_sdp_choice(*call, scale=scale, enable_gqa=enable_gqa)
-    if backend == _MATH and min(query.ndim, key.ndim, value.ndim) > 1:
+    call = (query, key, value, attn_mask, dropout_p, is_causal)
+    backend = _torchs_choice(*call, scale=scale, enable_gqa=enable_gqa)
+    if backend == _MATH:
+        if DTENSOR_CUTS_SECOND_DERIVATIVES and is_dtensor(query) and _wants_gradient(call[:4]):
+            raise NotImplementedError("its math backend has a second derivative for DTensors, and tilewise has none")
         settings = (dropout_p, is_causal, is_causal, scale, functools.partial(twice_differentiable, warn_of_torch))
         return attend_broadcasting(query, key, value, attn_mask, enable_gqa, settings)
     out = scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if backend == _EFFICIENT else out
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if backend == _EFFICIENT and out.ndim == 4 else out
+
+
+def _wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _torchs_choice(*call: Any, **named: Any) -> int | None:
+    """None if torch cannot be asked: about symbolic shapes, or where it would refuse the call with warnings."""
+    query, key, value = call[:3]
+    if query.is_nested or key.is_nested or value.is_nested or min(query.ndim, key.ndim, value.ndim) < 2:
+        return None
+    if not torch.backends.cuda.math_sdp_enabled():
+        return None
+    if not needs_operator(call[:4]):
+        return torch._fused_sdp_choice(*call, **named)
+    if is_fake(query):
+        return None
+    # It reads only shapes and strides, and is no step of the program for a mode, a subclass or a transform to see.
+    with _DisableTorchDispatch(), _DisableFuncTorch(), _ExcludeDispatchKeyGuard(_WRAPPER_KEYS):
+        return torch._fused_sdp_choice(*call, **named)
 
 
 def _dense(*call: Any, **named: Any) -> Tensor:
@@ -74,6 +104,8 @@ def _dense(*call: Any, **named: Any) -> Tensor:
 
 
 def _under_transforms(*call: Any, **named: Any) -> Tensor:
+    if call[0].is_meta:
+        return _TORCH_SDPA.decompose(*call, **named)
     return _first_that_works(_differentiated_once, _autocast_and_decompose, *call, **named)
 
 

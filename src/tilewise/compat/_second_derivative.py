@@ -7,32 +7,47 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewise import _dispatch, _ops
+from tilewise import _ops
 from tilewise._kernels.shared import dropout_mask
-from tilewise._ops.backward import backward, keep_for_backward
+from tilewise._ops import detours
+from tilewise._ops.backward import backward, gradients, keep_for_backward
+from tilewise._ops.routing import needs_operator
+from tilewise._ops.transforms import layers
 from tilewise._problem import TRAINING_STATS, Options, Tensors
 from tilewise._reference import reference_attention
 
 
 def twice_differentiable(warn: Callable[[str], None], tensors: Tensors, options: Options) -> tuple[Tensor, None]:
-    """For plain tensors and the options of SDPA. `warn` is told when a backward pass has to run in plain torch."""
-    if options.stat_planes != TRAINING_STATS:
-        return _ops.attend(tensors, options)[0], None
-    return _Attention.apply(*tensors, options, warn), None
+    """For the options of SDPA. `warn` is told when a backward pass has to run in plain torch."""
+
+    def unwrapped(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        if options.stat_planes != TRAINING_STATS:
+            return _ops.attend(tensors, options)
+        return _Attention.apply(*tensors, options, warn)
+
+    def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        if needs_operator(tensors):
+            return detours.attend(attend, gradients, unwrapped, tensors, options)
+        return unwrapped(tensors, options)
+
+    out, _ = attend(tensors, options)
+    # The backward pass reads the output, so a program that may change it gets a copy.
+    kept = any(x.requires_grad for x in layers(out))
+    return out.clone(memory_format=torch.contiguous_format) if kept else out, None
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         tensors, (options, ctx.warn) = Tensors(*arguments[:-2]), arguments[-2:]
-        out, stats = _dispatch.forward(tensors, options)(tensors)
+        out, stats = _ops.attend(tensors, options)
         assert stats is not None
         keep_for_backward(ctx, tensors, options, out, stats)
-        return out.clone(memory_format=torch.contiguous_format)
+        return out, stats
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        create_graph, (d_out,) = torch.is_grad_enabled(), upstream
+        create_graph, d_out = torch.is_grad_enabled(), upstream[0]
         if d_out is None:
             return (None,) * len(ctx.needs_input_grad)
         if not create_graph and forward_ad._current_level < 0:
