@@ -112,7 +112,7 @@ def _attend(
     causal: bool,
     top_left: bool,
     scale: float | None,
-    attend: Callable[..., Any] = _ops.attend,
+    attend: Callable[..., Any] | None = None,
 ) -> Tensor:
     mask, bias = (None, attn_mask) if attn_mask is None or attn_mask.dtype != torch.bool else (attn_mask, None)
     backend = None
@@ -122,7 +122,7 @@ def _attend(
         tensors, options = dense_call(
             q, k, v, causal, scale, mask=mask, bias=bias, dropout_p=dropout_p, backend=backend, top_left=top_left
         )
-        return attend(tensors, options)[0]
+        return (attend or _ops.attend)(tensors, options)[0]
     except (TypeError, ValueError) as error:
         rename_arguments(error, _NAMES)
         raise

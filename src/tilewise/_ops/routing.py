@@ -13,7 +13,7 @@ from torch.nn import Parameter, functional
 _is_neg = Tensor.is_neg
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 # In torch 2.10 a gradient loses its graph on the way back through `to_local`. In 2.16 it does not.
-DTENSOR_CUTS_SECOND_DERIVATIVES = torch.__version__ < (2, 16)
+DTENSOR_CUTS_SECOND_DERIVATIVES = torch.__version__ < "2.16"
 
 
 def needs_operator(tensors: tuple[Any, ...]) -> bool:

@@ -114,7 +114,8 @@ class _Attention(torch.autograd.Function):
         if not folding.is_possible():
             return entry_by_entry(run, info.batch_size, axes[1:], every)
         out, stats = call.forward(folding.tensors(), call.options)
-        return (folding.parted(out), folding.parted(stats, batch_axis=1) if call.options.stat_planes else None), 0
+        stats = folding.parted(stats, batch_axis=1) if stats is not None and call.options.stat_planes else None
+        return (folding.parted(out), stats), 0
 
 
 @dataclass(frozen=True)
