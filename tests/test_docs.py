@@ -10,10 +10,10 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/flex.md", "docs/fp8.md", "docs/serving.md"])
+@pytest.mark.parametrize("page", ["README", "docs/api", "docs/flex", "docs/fp8", "docs/pytorch", "docs/serving"])
 def test_examples_run(page):
     scope = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL):
         exec(example, scope)
         assert torch.isfinite(scope["out"]).all()
     assert "out" in scope
