@@ -84,7 +84,8 @@ def _read_then_write(
 ) -> Tensor:
     """In a ring, a chunk overwrites keys that its own first queries see. So the old and the new are attended apart."""
     options = options | {"causal": True, "window": _window(layer), "return_lse": True}
-    of_old = options | {"block_table": tables.block_table, "left_padding": tables.left_padding, "sinks": None}
+    of_old: dict[str, Any] = options | {"sinks": None}
+    of_old.update(block_table=tables.block_table, left_padding=tables.left_padding)
     # The rows are full, so k and v are dropped. They only put the queries after the old keys.
     old = cached_attention(q, *layer.by_slot(), tables.lengths, k=k, v=v, q_offsets=step.q_offsets, **of_old)
     new = varlen_attention(q, k, v, step.q_offsets, **options)
