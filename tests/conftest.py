@@ -14,6 +14,9 @@ os.environ["TILEWISE_TILES"] = os.path.join(os.devnull, "tiles.json")
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it is set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests.support.interpreter import skip_repeated_set_up
+
+    skip_repeated_set_up()
 
 
 def pytest_collection_modifyitems(items):

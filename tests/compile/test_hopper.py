@@ -6,12 +6,16 @@ import triton
 from tests.compile import hazards
 from tests.compile.variants import HOPPER, compile_elsewhere
 
+# The figures are measured on Triton 3.6, so it compiles every call. On other releases, one call for each way through
+# the kernels saves time.
+_ON_TRITON_3_6 = triton.__version__.startswith("3.6.")
+_CALLS = list(HOPPER) if _ON_TRITON_3_6 else ["64", "128", "256", "fp8", "paged", "flex"]
 # The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
 # each step, and with dropout or every other option on, some of its scores.
 _BY_KEY_SWEEP = {"64": 4, "128": 4, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
 # Whatever a score reads from memory takes registers too. Triton 3.9 reloads an address even without any option.
 _BY_FORWARD = {
-    "128": 0 if triton.__version__.startswith("3.6.") else 4,
+    "128": 0 if _ON_TRITON_3_6 else 4,
     "padding": 4,
     "options": 16,
     "bias": 36,
@@ -23,7 +27,7 @@ _SPILLS_ALLOWED |= {(call, "forward_kernel"): count for call, count in _BY_FORWA
 
 @pytest.fixture(scope="module")
 def compiled():
-    found = compile_elsewhere("hopper", HOPPER, 90)
+    found = compile_elsewhere("hopper", _CALLS, 90)
     return {(call, kernel["name"]): kernel for call in found for kernel in found[call] if "spills" in kernel}
 
 

@@ -27,14 +27,14 @@ _FAMILIES_ON_A_GPU, _MASKS_IN_A_FAMILY = 12, 4
 def _targets():
     """A GPU compiles each family's kernels, so it keeps to a few. On the CPU each case draws its own."""
     if not HAS_GPU:
-        return {name: (backend, None) for name, backend in CPU_BACKENDS.items()}
+        return {name: (backend, None) for name, backend in CPU_BACKENDS.items() if not backend.dense_only}
     hopper = torch.cuda.get_device_capability() == (9, 0)
     names = ["hopper" if hopper and i % 3 else "triton" for i in range(_FAMILIES_ON_A_GPU)]
     return {f"{name}-{i}": (Backend(name, CUDA), i) for i, name in enumerate(names)}
 
 
 TARGETS = _targets()
-CASES_EACH = -(-int(os.environ.get("TILEWISE_FUZZ_CASES", 96 if HAS_GPU else 32)) // len(TARGETS))
+CASES_EACH = -(-int(os.environ.get("TILEWISE_FUZZ_CASES", 96 if HAS_GPU else 24)) // len(TARGETS))
 FIRST_SEED = int(os.environ.get("TILEWISE_FUZZ_SEED", 0))
 
 

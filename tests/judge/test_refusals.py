@@ -20,8 +20,9 @@ def _dense(backend, *, misalign=0, convert=None, pairs=None, **sizes):
     return functools.partial(tilewise.explain, *qkv, **options)
 
 
-def _cached(backend, *, page_size=None, padded=False, packed=False, convert=None, **options):
-    q, *caches = backend.qkv(1, 48, kv_heads=1)
+def _cached(backend, *, page_size=None, padded=False, packed=False, convert=None, dims=(64, 64), lists=None, **options):
+    q, *caches = backend.qkv(1, 48, kv_heads=1, dim=dims[0], v_dim=dims[1])
+    options |= {name: backend.indices(values) for name, values in (lists or {}).items()}
     caches = [cache.to(convert or cache.dtype) for cache in caches]
     if page_size:
         *caches, options["block_table"] = paged(*caches, page_size)
@@ -52,6 +53,9 @@ CALLS = {
     "pages of 3": (_cached, {"page_size": 3}, ["pages off a multiple of 8"]),
     "left_padding": (_cached, {"padded": True}, []),
     "pages with left_padding": (_cached, {"page_size": 16, "padded": True}, ["pages with left_padding"]),
+    "latent keys": (_cached, {"dims": (576, 512)}, ["latent keys"]),
+    "indices": (_cached, {"lists": {"indices": [[[[3, 7]]]]}}, ["indices"]),
+    "parents": (_cached, {"lists": {"parents": [[-1]]}}, ["parents"]),
     "splits": (_cached, {"splits": 2}, ["splits"]),
     "packed splits": (_cached, {"splits": 2, "packed": True}, []),
 }

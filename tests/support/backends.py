@@ -170,8 +170,12 @@ BACKENDS = [
 ]
 
 
+def entered(backend):
+    with backend.context():
+        yield backend
+    trim_allocator()
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    with request.param.context():
-        yield request.param
-    trim_allocator()
+    yield from entered(request.param)
