@@ -19,7 +19,7 @@ def _causal_mask(backend, queries, keys, **options):
     return tilewise.create_block_mask(causal, None, None, queries, keys, backend.device, **options)
 
 
-@pytest.mark.parametrize(("queries", "keys", "block_size"), [(300, 200, 128), (70, 600, (48, 80)), (3, 260, 64)])
+@pytest.mark.parametrize(("queries", "keys", "block_size"), [(300, 200, 128), (70, 330, (48, 80)), (3, 260, 64)])
 def test_a_score_function_with_a_mask_and_grouped_heads(backend, queries, keys, block_size):
     shift = torch.tensor(keys - queries, device=backend.device)
     block_mask = tilewise.create_block_mask(

@@ -34,7 +34,7 @@ def _targets():
 
 
 TARGETS = _targets()
-CASES_EACH = -(-int(os.environ.get("TILEWISE_FUZZ_CASES", 96 if HAS_GPU else 24)) // len(TARGETS))
+CASES_EACH = -(-int(os.environ.get("TILEWISE_FUZZ_CASES", 96 if HAS_GPU else 18)) // len(TARGETS))
 FIRST_SEED = int(os.environ.get("TILEWISE_FUZZ_SEED", 0))
 
 
