@@ -1,9 +1,12 @@
 """The real engine gives what transformers gives, on batches that mix chunks of prompts with decoding."""
 
+import functools
+
 import pytest
 import tokenizers
 import torch
 import transformers
+from vllm import SamplingParams
 
 from tests.vllm.engine import generate, running
 
@@ -112,6 +115,22 @@ def test_an_encoder_with_a_window(tmp_path):
     for prompt, result in zip(prompts, results, strict=True):
         wanted = torch.nn.functional.normalize(model(torch.tensor([prompt])).last_hidden_state[0], dim=1)
         torch.testing.assert_close(result.outputs.data, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.pretrained
+@torch.no_grad()
+def test_cross_attention():
+    name, start = "openai/whisper-tiny", "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    tones = [torch.arange(16000).mul(pitch).sin().numpy() for pitch in (0.2, 0.05)]
+    requests = [{"prompt": start, "multi_modal_data": {"audio": (tone, 16000)}} for tone in tones]
+    settings = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=0)
+    with running(name, max_num_batched_tokens=3200, kv_cache_memory_bytes=256 << 20, max_num_seqs=2) as engine:
+        results = engine.generate(requests, settings, use_tqdm=False)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    listen = transformers.AutoFeatureExtractor.from_pretrained(name)
+    for tone, result in zip(tones, results, strict=True):
+        heard = listen(tone, sampling_rate=16000, return_tensors="pt").input_features
+        assert_matches(functools.partial(model, heard, None), [result])
 
 
 def test_what_cannot_be_served_is_refused_at_start_up(tmp_path):
