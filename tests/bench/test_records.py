@@ -69,6 +69,7 @@ def test_a_count_keeps_its_digits():
         ('"ms":[', '"ms":[0,', r"ms\[0\] is 0, not a number from"),
         ('"batch":2', '"batch":"2"', "batch is '2', not a whole number"),
         ('"peer":true', '"peer":true,"peak_bytes":[]', r"peak_bytes is \[\], not a whole"),
+        ('"peer":true', '"peer":true,"reason":"it is wrong"', "has a reason for failing, but no status"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(tmp_path, old, new, message):

@@ -174,6 +174,9 @@ def _read_record(saved: dict[str, Any]) -> Record:
     outcomes = {name: _build(Outcome, saved["outcomes"][name]) for name in in_order(list(saved["outcomes"]))}
     if OURS not in outcomes:
         raise ValueError(f"there is no result for {OURS}")
+    for name, outcome in outcomes.items():
+        if outcome.reason is not None and outcome.status == OK:
+            raise ValueError(f"{name!r} has a reason for failing, but no status that says how")
     if len({len(outcome.ms) for outcome in outcomes.values() if outcome.ms}) > 1:
         raise ValueError("the contenders have different numbers of times")
     if workload.pattern and not saved.get("visible_scores") and any(outcome.ms for outcome in outcomes.values()):
