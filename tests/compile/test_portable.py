@@ -9,10 +9,10 @@ from tests.compile.variants import PORTABLE, compile_elsewhere
 from tilewise._kernels.shared.versions import ptxas_may_miscompile
 
 _SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
-# sm_89 has the least shared memory, so it compiles every call. The GPU tests run them all on sm_90.
+# sm_89 has the least shared memory, so it compiles all but the narrowest plain call. The GPU tests run them on sm_90.
 _CALLS = {
-    80: ["128", "decode"],
-    89: list(PORTABLE),
+    80: ["64", "decode"],
+    89: [call for call in PORTABLE if call != "64"],
     90: ["256", "decode"],
     100: ["256", "decode", "fp8"],
 }
