@@ -11,7 +11,6 @@ from tilewise import _dispatch
 from tilewise._ops import flops, transforms
 from tilewise._ops.routing import needs_operator
 from tilewise._ops.schema import flatten
-from tilewise._ops.upstream import in_memory as in_memory
 from tilewise._ops.upstream import strided
 from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors, Wanted
 
@@ -46,6 +45,14 @@ def run_backward(
         weights = torch.exp2(sinks - saved.stats[1] - saved.stats[2]).masked_fill(sinks.isneginf(), 0)
         d_sinks = -(weights * found.delta).sum((0, 2)).to(tensors.sinks.dtype)
     return found.q, found.k, found.v, found.bias, d_sinks
+
+
+def stats_from(lse: Tensor) -> Tensor:
+    """The training statistics, for a caller that has kept only the log-sum-exp.
+
+    The kernels read the second plane, and take either infinity there for a row with no key.
+    """
+    return torch.stack([lse, lse * LOG2_E, torch.zeros_like(lse)])
 
 
 def keep_for_backward(ctx: Any, tensors: Tensors, options: Options, out: Tensor, stats: Tensor) -> None:

@@ -78,11 +78,14 @@ def split_qkv(qkv: Tensor, q_heads: int | None) -> tuple[Tensor, ...]:
 
 def score_options(scale: float | None, causal: bool, window_size: Window, softcap: float | None) -> dict[str, Any]:
     """flash-attn turns a window side off with a negative number, and the softcap with zero or less."""
-    left, right = int_pair("window_size", window_size)
-    window = None if left is None or left < 0 else left, None if right is None or right < 0 else right
+    window = open_where_negative(*int_pair("window_size", window_size))
     softcap = optional_float("softcap", softcap)
     softcap = None if softcap is None or softcap <= 0 else softcap
     return {"scale": scale, "causal": causal, "window": window, "softcap": softcap}
+
+
+def open_where_negative(left: int | None, right: int | None) -> Window:
+    return None if left is None or left < 0 else left, None if right is None or right < 0 else right
 
 
 def window_of(left: int | None, right: int | None) -> Window:

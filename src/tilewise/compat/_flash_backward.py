@@ -12,8 +12,9 @@ from tilewise._api.arguments import as_batch_of_one, as_packed, autocast_dtype
 from tilewise._api.dense import dense_call
 from tilewise._api.varlen import packed_call
 from tilewise._checks.serving import check_writable
-from tilewise._ops.backward import gradients, in_memory
-from tilewise._problem import HALF_DTYPES, LOG2_E, TRAINING_STATS, Options, Saved, Tensors
+from tilewise._ops.backward import gradients, stats_from
+from tilewise._ops.upstream import in_memory
+from tilewise._problem import HALF_DTYPES, TRAINING_STATS, Options, Saved, Tensors
 from tilewise.compat._flash_packed import Pair, check_layouts, in_order, packing_of
 from tilewise.compat._packing import check_beside
 
@@ -85,9 +86,7 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     if options.dropout_p > 0:
         tensors = tensors._replace(dropout_seed=_checked_seed(rng_state, options.dropout_p, tensors.q))
-    # The kernels read the second plane, and take either infinity there for a row with no key.
-    stats = torch.stack([lse, lse * LOG2_E, torch.zeros_like(lse)])
-    saved = Saved(out, stats, dout, None)
+    saved = Saved(out, stats_from(lse), dout, None)
     return gradients(tensors, options._replace(stat_planes=TRAINING_STATS), saved, bias_gradient=False)[:3]
 
 

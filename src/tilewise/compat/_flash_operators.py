@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tilewise import _dispatch
-from tilewise._api.arguments import Window, as_batch_of_one, as_packed, dropout_seed
+from tilewise._api.arguments import as_batch_of_one, as_packed, dropout_seed
 from tilewise._api.cached import cached_attention
-from tilewise._ops.backward import run_backward
+from tilewise._ops.backward import run_backward, stats_from
 from tilewise._ops.routing import torch_ring_is_on
-from tilewise._problem import LOG2_E, LSE_ONLY, TRAINING_STATS, Options, Saved, Tensors
+from tilewise._problem import LSE_ONLY, TRAINING_STATS, Options, Saved, Tensors
+from tilewise.compat._flash import open_where_negative
 
 
 def _forward(
@@ -39,7 +40,7 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     """Tokens are (batch, seq, heads, dim), or (tokens, heads, dim) with offsets. Only a paged call splits its keys."""
     _check_forward(cum_seq_q, dropout_p, return_debug_mask, seqused_k, alibi_slopes, block_table)
-    window, seed = _window(window_size_left, window_size_right), dropout_seed(dropout_p, query)
+    window, seed = open_where_negative(window_size_left, window_size_right), dropout_seed(dropout_p, query)
     if block_table is not None:
         assert seqused_k is not None
         out, lse = cached_attention(
@@ -91,11 +92,10 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     """In a ring, the output and the log-sum-exp cover more keys than these, and dq is these keys' share."""
     tensors = _tensors(query, key, value, cum_seq_q, cum_seq_k, rng_state.view(torch.int64) if dropout_p else None)
-    window = _window(window_size_left, window_size_right)
+    window = open_where_negative(window_size_left, window_size_right)
     options = Options(is_causal, *window, scale, dropout_p=dropout_p, stat_planes=TRAINING_STATS)
     rows, packed = tensors.q.shape[:3], cum_seq_q is not None
-    lse = logsumexp.reshape(rows)
-    stats = torch.stack([lse, lse * LOG2_E, torch.zeros_like(lse)])
+    stats = stats_from(logsumexp.reshape(rows))
     d_lse = None if grad_logsumexp is None else grad_logsumexp.reshape(rows)
     saved = Saved(_heads_first(out, packed), stats, _heads_first(grad_out, packed), d_lse)
     found = run_backward(tensors, options, saved, bias_gradient=False)
@@ -146,10 +146,6 @@ def _check_forward(
         raise ValueError("block_table is given without seqused_k; pass each sequence's count of keys")
     if seqused_k is not None and dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, but seqused_k is for inference; use 0")
-
-
-def _window(left: int | None, right: int | None) -> Window:
-    return None if left is None or left < 0 else left, None if right is None or right < 0 else right
 
 
 def _heads_first(tokens: Tensor, packed: bool) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from tilewise import _ops
 from tilewise._api.arguments import BackendName, Window, as_packed
 from tilewise._kernels.shared.buffers import empty_in_order_of
-from tilewise._ops.backward import gradients, in_memory
+from tilewise._ops.backward import gradients
+from tilewise._ops.upstream import in_memory
 from tilewise._problem import LOG2_E, TRAINING_STATS, UNLIMITED, Options, Problem, Saved, Tensors
 from tilewise.distributed._inputs import check_backend, check_shards, documents_call, sequence_call
 from tilewise.distributed._ranks import Ranks
