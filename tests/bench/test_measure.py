@@ -32,9 +32,9 @@ ONE_OF_EACH = {
 }
 
 
-def run(workload, *rivals, runs=0, device=CPU):
+def run(workload, *rivals, runs=0, device=CPU, sustained_s=0):
     contenders = [CONTENDERS[rival] if isinstance(rival, str) else rival for rival in ("tilewise", *rivals)]
-    return measure(suites.Case(workload, ()), contenders, Settings(device, runs, rest_s=0))
+    return measure(suites.Case(workload, (), sustained_s=sustained_s), contenders, Settings(device, runs, rest_s=0))
 
 
 def contender(function, peer=False):
@@ -50,6 +50,17 @@ def test_every_kind_of_workload_is_checked_and_timed(workload, rivals):
     record = run(workload, *rivals, runs=1)
     found = {name: (outcome.status, outcome.reason, len(outcome.ms)) for name, outcome in record.outcomes.items()}
     assert found == dict.fromkeys(["tilewise", *rivals], (records.OK, None, 1))
+
+
+@pytest.mark.parametrize(("runs", "host", "turns"), [(1, False, 2), (0, False, 0), (1, True, 0)])
+def test_only_timed_kernels_that_are_right_are_sustained(runs, host, turns):
+    record = run(replace(SMALL, host=host), contender(lambda q, k, v: q), runs=runs, sustained_s=0.001)
+    assert [len(outcome.sustained_ms) for outcome in record.outcomes.values()] == [turns, 0]
+
+
+def test_by_default_only_the_headline_suite_is_sustained_and_only_on_a_gpu():
+    for on_gpu, expected in ((True, ["headline"] * 6), (False, [])):
+        assert [c.suite for name in suites.SUITES for c in suites.suite(name, on_gpu) if c.sustained_s] == expected
 
 
 def test_small_late_rows_are_checked_as_closely_as_the_first():
@@ -144,9 +155,10 @@ def test_selection(monkeypatch, words, expected):
 )
 def test_on_a_gpu_time_and_memory_are_measured(changes):
     workload = replace(Workload(2, 8, 8, 2048, 2048, 128, 128), **changes)
-    record = run(workload, "flash", runs=1, device=torch.device("cuda", 0))
+    record = run(workload, "flash", runs=1, device=torch.device("cuda", 0), sustained_s=0.01)
     for outcome in record.outcomes.values():
         assert (outcome.status, outcome.reason, len(outcome.ms)) == (records.OK, None, 1)
+        assert len(outcome.sustained_ms) == (0 if workload.host else 2)
         assert outcome.peak_bytes >= 2 * 8 * workload.queries * 128 * 2
 
 

@@ -29,6 +29,15 @@ def test_the_headline_bars_are_the_bf16_rates():
     assert [bar.get_height() for bar in axes.patches[:3]] == [r.workload.flops / 1e9 for r in run.records[:3]]
 
 
+def test_the_headline_has_its_sustained_rates_in_a_second_panel():
+    run = made_up_run("headline")
+    for record in run.records:
+        record.outcomes["tilewise"].sustained_ms = [2.0]
+    bursts, sustained = plots.draw("headline", run).axes
+    assert sustained.get_title() == "sustained"
+    assert sustained.patches[0].get_height() == bursts.patches[0].get_height() / 2
+
+
 def test_out_of_memory_is_a_marked_point():
     run = made_up_run("lengths")
     run.records[-1].outcomes["textbook"] = Outcome(True, records.OUT_OF_MEMORY)

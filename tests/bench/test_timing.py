@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -20,6 +22,27 @@ def test_race_gives_the_time_of_one_call(monkeypatch):
 
     found = timing.race({"quick": taking(0.001), "slow": taking(0.1)}, "cpu", rest_s=0)
     assert found == pytest.approx({"quick": 1, "slow": 100})
+
+
+def test_sustained_turns_are_mirrored_have_no_rest_between_and_time_their_second_half(monkeypatch):
+    now, events = [0.0], []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing.time, "sleep", lambda seconds: events.append("rest"))
+
+    def slowed_after_a_while(name):
+        def step():
+            now[0] += 1 / 64 if events[-32:] == [name] * 32 else 1 / 128
+            events.append(name)
+
+        return step
+
+    timers = {name: timing.timer(slowed_after_a_while(name), "cpu") for name in "ab"}
+    assert timers["a"]() == 1000 / 128
+    events.clear()
+    assert timing.sustain(timers, 1.0) == {"a": [1000 / 64] * 2, "b": [1000 / 64] * 2}
+    turns = [(name, len(list(steps))) for name, steps in itertools.groupby(events)]
+    assert [name for name, _ in turns] == ["a", "b", "a", "rest"]
+    assert turns[0][1] >= 128
 
 
 @pytest.mark.gpu

@@ -41,6 +41,13 @@ def test_flags_sweep_and_json_is_all_of_stdout(tilewise):
     assert all(list(record["outcomes"]) == ["tilewise", "textbook"] for record in result["records"])
 
 
+def test_a_sustained_run_prints_both_modes_and_shows_them_again(tilewise):
+    status, out, _ = tilewise(f"bench {TINY} --sustain 0.001 --markdown --out run.json")
+    assert status == 0
+    for printed in (out, tilewise("bench --show run.json --markdown")[1]):
+        assert printed.index("custom, TFLOP/s") < printed.index("custom, sustained, TFLOP/s")
+
+
 def test_a_latent_shape_is_timed_and_a_peer_without_latent_attention_says_so(tilewise):
     status, out, _ = tilewise("bench --cached --heads 2 --kv-heads 1 --seq 32 --dim 576 --v-dim 512 --runs 1 --json")
     (record,) = json.loads(out)["records"]
@@ -140,6 +147,9 @@ def test_plot_keeps_different_cards_apart(tilewise):
         ("bench --seq 1,024", "--seq is '1,024'"),
         ("bench --dtype ,", "--dtype is ','"),
         ("bench --rest-ms nan", "--rest-ms"),
+        ("bench --sustain nan", "--sustain"),
+        ("bench --sustain 601", "--sustain"),
+        ("bench --show sample.json --sustain 0", "runs nothing"),
         ("bench --batch 1000000000", "batch is 1000000000; it must be from 1 to 16777216"),
         (
             "bench " + " ".join(f"--{flag} 1,2,3,4,5,6" for flag in ("batch", "heads", "seq", "dim", "v-dim")),

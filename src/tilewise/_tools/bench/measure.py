@@ -52,10 +52,10 @@ def measure(case: Case, contenders: Sequence[Contender], settings: Settings) -> 
             record.visible_scores = inputs.visible_scores()
         calls = _check(record, inputs, contenders)
         if settings.runs:
-            _time(record, inputs, calls, settings)
+            _time(record, inputs, calls, settings, case.sustained_s)
     if shared.status != records.OK:
         for outcome in outcomes.values():
-            outcome.status, outcome.reason, outcome.ms = shared.status, shared.reason, []
+            outcome.status, outcome.reason, outcome.ms, outcome.sustained_ms = shared.status, shared.reason, [], []
     return record
 
 
@@ -119,7 +119,7 @@ def _results(call: Call, d_out: Tensor | None) -> list[Tensor]:
     return [call.layout.from_own(x) for x in (out.detach(), *gradients)]
 
 
-def _time(record: Record, inputs: Inputs, calls: dict[str, Call], settings: Settings) -> None:
+def _time(record: Record, inputs: Inputs, calls: dict[str, Call], settings: Settings, sustained_s: float) -> None:
     workload, device = record.workload, inputs.device
     short = workload.step == "forward" and record.flops < _GRAPH_BELOW_FLOPS and not inputs.dropout_p
     graphed = (short or workload.memory_bound or workload.serves) and not workload.host
@@ -137,6 +137,10 @@ def _time(record: Record, inputs: Inputs, calls: dict[str, Call], settings: Sett
     for run in range(settings.runs):
         for name, ms in timing.interleave(timers, rest_s=settings.rest_s, first=run * timing.ROUNDS).items():
             record.outcomes[name].ms.append(ms)
+    if sustained_s and timers and not workload.host:
+        record.sustained_s = sustained_s
+        for name, times in timing.sustain(timers, sustained_s).items():
+            record.outcomes[name].sustained_ms = times
 
 
 def _step(call: Call, inputs: Inputs, cache_copies: int) -> timing.Function:

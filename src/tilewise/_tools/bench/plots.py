@@ -71,13 +71,15 @@ def draw(suite: str, run: Run) -> Figure:
 def _headline(figure: Figure, found: Sequence[Record], run: Run) -> None:
     """bf16 alone, where it was run: every peer has it."""
     shown = [record for record in found if record.workload.dtype == "bf16"] or found
-    figure.set_size_inches(9, 4.2)
-    axes = figure.subplots()
-    _bars(axes, shown, Record.rate, f"TFLOP/s, causal forward, {shown[0].workload.dtype}")
-    ticks = [
-        f"head dim {w.dim}\nbatch {w.batch}, {w.heads} heads, {w.keys} tokens" for w in (r.workload for r in shown)
-    ]
-    axes.set_xticks(range(len(shown)), ticks)
+    sustained = records.sustained_of(shown)
+    rows = {"in bursts": shown, "sustained": sustained} if sustained else {"": shown}
+    figure.set_size_inches(9, 1 + 3.2 * len(rows))
+    for axes, (title, row) in zip(figures.panels(figure, len(rows), sharey=True).flat, rows.items(), strict=True):
+        _bars(axes, row, Record.rate, f"TFLOP/s, causal forward, {row[0].workload.dtype}")
+        workloads = [record.workload for record in row]
+        ticks = [f"head dim {w.dim}\nbatch {w.batch}, {w.heads} heads, {w.keys} tokens" for w in workloads]
+        axes.set_xticks(range(len(row)), ticks)
+        axes.set_title(title, fontsize=10)
 
 
 def _memory(figure: Figure, found: Sequence[Record], run: Run) -> None:

@@ -2,7 +2,8 @@
 
 import statistics
 import unicodedata
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from tilewise._tools.bench import results
 from tilewise._tools.bench.contenders import OURS, in_order
 from tilewise._tools.bench.suites import SUITES
 from tilewise._tools.bench.workloads import Workload
-from tilewise._tools.forms import COUNT, ERROR, POSITIVE, Closed, Named, Nullable, OneOf
+from tilewise._tools.forms import COUNT, ERROR, POSITIVE, Closed, Named, Nullable, Number, OneOf
 
 KIND, VERSION = "bench", 1
+MAX_SUSTAINED_S = 600
 OK, WRONG, FAILED, UNSUPPORTED, OUT_OF_MEMORY = "ok", "wrong", "failed", "cannot run", "out of memory"
 
 _WORKLOAD = Closed(
@@ -32,6 +34,7 @@ _OUTCOME = {
     "peak_bytes?": Nullable(COUNT),
     "extra_bytes?": Nullable(COUNT),
     "ms?": [POSITIVE],
+    "sustained_ms?": [POSITIVE],
 }
 _RECORD = {
     "suite": str,
@@ -41,13 +44,14 @@ _RECORD = {
     "paper_tflops?": Nullable(POSITIVE),
     "sdpa_difference?": ERROR,
     "visible_scores?": Nullable(COUNT),
+    "sustained_s?": Nullable(Number(0, MAX_SUSTAINED_S)),
 }
 _RUN = {"complete?": bool, "absent?": Named(str), "read_gbps?": Nullable(POSITIVE), "records": [_RECORD]}
 
 
 @dataclass
 class Outcome:
-    """One contender on one workload. `ms` has a time for each run, and is empty if it was not timed."""
+    """One contender on one workload. `ms` has a time for each run, and `sustained_ms` for each sustained turn."""
 
     peer: bool = False
     status: str = OK
@@ -58,6 +62,7 @@ class Outcome:
     peak_bytes: int | None = None
     extra_bytes: int | None = None
     ms: list[float] = field(default_factory=list)
+    sustained_ms: list[float] = field(default_factory=list)
 
     @property
     def median_ms(self) -> float | None:
@@ -68,7 +73,8 @@ class Outcome:
 class Record:
     """One workload. `versus` names the workload of the same suite that its time is set against.
 
-    `visible_scores` is what its pattern leaves visible, in all sequences and heads.
+    `visible_scores` is what its pattern leaves visible, in all sequences and heads. `sustained_s` is the length of a
+    sustained turn.
     """
 
     suite: str
@@ -78,6 +84,15 @@ class Record:
     paper_tflops: float | None = None
     sdpa_difference: float | None = None
     visible_scores: int | None = None
+    sustained_s: float | None = None
+
+    @property
+    def sustained(self) -> "Record | None":
+        """The sustained turns, if there were any, as the runs of a record of their own."""
+        if not any(outcome.sustained_ms for outcome in self.outcomes.values()):
+            return None
+        outcomes = {name: Outcome(o.peer, o.status, fp8=o.fp8, ms=o.sustained_ms) for name, o in self.outcomes.items()}
+        return replace(self, outcomes=outcomes, paper_tflops=None)
 
     @property
     def flops(self) -> float:
@@ -141,8 +156,12 @@ class Run:
         ]
 
 
+def sustained_of(found: Sequence[Record]) -> list[Record]:
+    return [sustained for record in found if (sustained := record.sustained)]
+
+
 def to_document(run: Run) -> results.Document:
-    """`name`, `unit`, `ratio` and `rate` are written for other programs, and worked out afresh on loading."""
+    """`name`, `unit`, the ratios and the rates are written for other programs, and worked out afresh on loading."""
 
     def written(record: Record) -> dict[str, Any]:
         outcomes = {
@@ -150,6 +169,11 @@ def to_document(run: Run) -> results.Document:
             for name, outcome in record.outcomes.items()
         }
         derived = {"name": str(record.workload), "unit": record.unit, "ratio": record.ratio}
+        if sustained := record.sustained:
+            derived["sustained_ratio"] = sustained.ratio
+            for name, outcome in sustained.outcomes.items():
+                if outcome.ms:
+                    outcomes[name]["sustained_rate"] = sustained.rate(name)
         return derived | _changed(record) | {"workload": _changed(record.workload), "outcomes": outcomes}
 
     header = {"kind": KIND, "version": VERSION, "environment": run.environment, "complete": run.complete}
@@ -177,8 +201,11 @@ def _read_record(saved: dict[str, Any]) -> Record:
     for name, outcome in outcomes.items():
         if outcome.reason is not None and outcome.status == OK:
             raise ValueError(f"{name!r} has a reason for failing, but no status that says how")
-    if len({len(outcome.ms) for outcome in outcomes.values() if outcome.ms}) > 1:
-        raise ValueError("the contenders have different numbers of times")
+    for times in ([o.ms for o in outcomes.values()], [o.sustained_ms for o in outcomes.values()]):
+        if len(set(map(len, times)) - {0}) > 1:
+            raise ValueError("the contenders have different numbers of times")
+    if any(outcome.sustained_ms and not outcome.ms for outcome in outcomes.values()):
+        raise ValueError("a contender has sustained_ms, but no ms")
     if workload.pattern and not saved.get("visible_scores") and any(outcome.ms for outcome in outcomes.values()):
         raise ValueError("a pattern was timed, but visible_scores does not count its scores")
     return _build(Record, saved | {"suite": _suite_named(saved["suite"]), "workload": workload, "outcomes": outcomes})

@@ -25,25 +25,20 @@ class Table(NamedTuple):
 
 
 def tables(suite: str, run: Run, wide: bool) -> Iterator[Table]:
-    """One table for each unit in the suite. A wide one has a row for each workload, not for each contender."""
+    """One table for each mode and unit in the suite. A wide one has a row for each workload, not each contender."""
     found = run.by_suite()[suite]
-    for unit in dict.fromkeys(record.unit for record in found):
-        alike = [record for record in found if record.unit == unit]
-        if wide:
-            names = contenders.in_order([name for record in alike for name in record.outcomes])
-            rows = [_wide_row(record, names, run) for record in alike]
-        else:
-            rows = [row for record in alike for row in _long_rows(record, run)]
-        header = [column for column in rows[0] if any(row[column] for row in rows)]
-        title = suite if not wide else f"{suite}, {'peak memory' if _shows_memory(alike[0]) else unit}"
-        yield Table(title, header, [[row[column] for column in header] for row in rows], 1 if wide else 2)
+    for title, in_mode in ((suite, found), (f"{suite}, sustained", records.sustained_of(found))):
+        for unit in dict.fromkeys(record.unit for record in in_mode):
+            yield _table(title, [record for record in in_mode if record.unit == unit], run, wide)
 
 
 def notes(suite: str, run: Run) -> Iterator[str]:
     """The suite's summary, its comparisons between workloads, and why a contender has no figure."""
     found = run.by_suite()[suite]
     if run.environment.get("device") != "CPU":
-        for title, part in parts(found).items():
+        sustained = parts(records.sustained_of(found))
+        titled = parts(found) | {f"{title}, sustained".lstrip(", "): part for title, part in sustained.items()}
+        for title, part in titled.items():
             yield from (f"{title[0].upper()}{title[1:]}. {note}" if title else note for note in _speed_notes(part))
     elif any(outcome.ms for record in found for outcome in record.outcomes.values()):
         yield "On a CPU no kernel runs and the times are noisy, so nothing is concluded from them."
@@ -71,6 +66,17 @@ def parts(found: Sequence[Record]) -> dict[str, list[Record]]:
 def number(value: float | None) -> str:
     """Three significant digits or more, and never an exponent from 1000 up."""
     return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _table(title: str, alike: Sequence[Record], run: Run, wide: bool) -> Table:
+    if wide:
+        names = contenders.in_order([name for record in alike for name in record.outcomes])
+        rows = [_wide_row(record, names, run) for record in alike]
+        title = f"{title}, {'peak memory' if _shows_memory(alike[0]) else alike[0].unit}"
+    else:
+        rows = [row for record in alike for row in _long_rows(record, run)]
+    header = [column for column in rows[0] if any(row[column] for row in rows)]
+    return Table(title, header, [[row[column] for column in header] for row in rows], 1 if wide else 2)
 
 
 def _title(record: Record) -> str:

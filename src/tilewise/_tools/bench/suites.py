@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewise._tools.bench.errors import UserError
 from tilewise._tools.bench.patterns import FULL_LENGTH, MASKS, PATTERNS
+from tilewise._tools.bench.timing import SUSTAINED_S
 from tilewise._tools.bench.workloads import LATENT_DIM, LATENT_V_DIM, MAX_DECODE_QUERIES, Workload
 
 _TRITON = "tilewise-triton"
@@ -22,20 +23,24 @@ _CPU_LATENT_HEADS_SHRINK = 8
 
 @dataclass(frozen=True)
 class Case:
-    """A workload, who runs it besides `tilewise`, and the workload of the same suite that its time is set against."""
+    """A workload, who runs it besides `tilewise`, and the workload of the same suite that its time is set against.
+
+    With `sustained_s`, each contender is also timed in turns of that many seconds.
+    """
 
     workload: Workload
     rivals: tuple[str, ...]
     versus: Workload | None = None
     paper_tflops: float | None = None
     suite: str = "custom"
+    sustained_s: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.suite}: {self.workload}"
 
 
 def suite(name: str, on_gpu: bool) -> list[Case]:
-    """A suite's cases. Without a GPU they are small copies."""
+    """A suite's cases. Without a GPU they are small copies, and none is sustained."""
     if name not in SUITES:
         raise UserError(f"there is no suite named {name!r}; use {', '.join(SUITES)}, or all")
     cases = [replace(case, suite=name) for case in SUITES[name]()]
@@ -103,9 +108,9 @@ def _shrunk(workload: Workload) -> Workload:
 def _headline() -> Iterator[Case]:
     rivals = (_TRITON, "flash", "flex", *_FASTEST)
     for shape in _HEADLINE:
-        yield Case(_shape(*shape), rivals)
+        yield Case(_shape(*shape), rivals, sustained_s=SUSTAINED_S)
     for shape, paper in zip(_HEADLINE, _PAPER, strict=True):
-        yield Case(_shape(*shape, dtype="fp16"), rivals, _shape(*shape), paper)
+        yield Case(_shape(*shape, dtype="fp16"), rivals, _shape(*shape), paper, sustained_s=SUSTAINED_S)
 
 
 def _sweep() -> Iterator[Case]:

@@ -5,19 +5,45 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 
 Function = Callable[[], object]
-# Runs one round, and returns the milliseconds that a call took.
-Timer = Callable[[], float]
 
 ROUNDS = 3
 BUDGET_MS = 12.0
 REST_S = 0.01
+SUSTAINED_S = 2.0
+# A card that has been at its power limit may stay slow for a moment, into the next workload's rounds.
+_RECOVERY_S = 1.0
 CALLS_PER_GRAPH = 8
 # The driver queues about a thousand launches. Past that the host waits for the GPU, and host time is not its own.
 _MAX_CALLS = 200
+_SHORTEST_MS = 1e-4
+
+
+@dataclass(frozen=True)
+class Timer:
+    """Runs one round when called, and returns the milliseconds that a call took. A step may replay several calls."""
+
+    step: Function
+    clock: Callable[[Function, int], float]
+    calls_per_step: int
+    steps_per_round: int
+
+    def __call__(self) -> float:
+        # An untimed step keeps the GPU busy while the first timed one is launched. A long step does not need it.
+        if self.steps_per_round > 1:
+            self.step()
+        return self.clock(self.step, self.steps_per_round) / self.calls_per_step
+
+    def sustained(self, seconds: float) -> float:
+        """Runs for about this long. The first half is not timed, since the clocks are still settling."""
+        half = math.ceil(seconds * 1e3 / 2 / max(self() * self.calls_per_step, _SHORTEST_MS))
+        for _ in range(half):
+            self.step()
+        return self.clock(self.step, half) / self.calls_per_step
 
 
 def race(functions: Mapping[str, Function], device: torch.device | str, *, rest_s: float = REST_S) -> dict[str, float]:
@@ -26,7 +52,7 @@ def race(functions: Mapping[str, Function], device: torch.device | str, *, rest_
 
 
 def interleave(
-    timers: Mapping[str, Timer], *, rounds: int = ROUNDS, rest_s: float = REST_S, first: int = 0
+    timers: Mapping[str, Callable[[], float]], *, rounds: int = ROUNDS, rest_s: float = REST_S, first: int = 0
 ) -> dict[str, float]:
     """Each timer's median. Every round starts one name later, from `first`, so that none always runs coolest."""
     names = list(timers)
@@ -37,6 +63,15 @@ def interleave(
             time.sleep(rest_s)
             seen[name].append(timers[name]())
     return {name: statistics.median(times) for name, times in seen.items()}
+
+
+def sustain(timers: Mapping[str, Timer], seconds: float) -> dict[str, list[float]]:
+    """Each timer's two turns, with no rest between any. The order is mirrored, so a warming card costs all alike."""
+    seen: dict[str, list[float]] = {name: [] for name in timers}
+    for name in (*seen, *reversed(seen)):
+        seen[name].append(timers[name].sustained(seconds))
+    time.sleep(min(seconds, _RECOVERY_S))
+    return seen
 
 
 def timer(
@@ -59,16 +94,8 @@ def timer(
     if on_gpu and graph_calls:
         function, calls_per_step = _capture(function, graph_calls).replay, graph_calls
         function()
-    step_ms = max(clock(function, 1), 1e-4)
-    steps = min(math.ceil(budget_ms / step_ms), _MAX_CALLS)
-
-    def one_round() -> float:
-        # An untimed step keeps the GPU busy while the first timed one is launched. A long step does not need it.
-        if steps > 1:
-            function()
-        return clock(function, steps) / calls_per_step
-
-    return one_round
+    step_ms = max(clock(function, 1), _SHORTEST_MS)
+    return Timer(function, clock, calls_per_step, min(math.ceil(budget_ms / step_ms), _MAX_CALLS))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +27,10 @@ _CONTENDERS_HELP = (
     "With commas between: plain names replace each suite's peers, +name adds one, -name takes one away, and "
     f"module:function adds your own function(q, k, v, causal=...). Names: {', '.join(CONTENDERS)}."
 )
+_SUSTAIN_HELP = (
+    "Also run each contender for this long without a pause, twice, to time it at the card's power limit. The default "
+    f"is {timing.SUSTAINED_S:g} for headline on a GPU, and 0 otherwise."
+)
 
 
 def _shape_option(text: str) -> Any:
@@ -44,6 +49,10 @@ def bench(
     rest_ms: Annotated[
         float, typer.Option(min=0, max=1e4, callback=flags.finite, help="The rest before each round.")
     ] = timing.REST_S * 1e3,
+    sustain: Annotated[
+        float | None,
+        typer.Option(min=0, max=records.MAX_SUSTAINED_S, callback=flags.finite, metavar="SECONDS", help=_SUSTAIN_HELP),
+    ] = None,
     check_only: Annotated[bool, typer.Option("--check-only", help="Check and compile, but time nothing.")] = False,
     jobs: Annotated[int, typer.Option(min=1, help="Compile in this many processes before anything is timed.")] = 1,
     out: Annotated[Path | None, typer.Option(help="Save the result in this file, as it is measured.")] = None,
@@ -77,7 +86,7 @@ def bench(
     names = list(dict.fromkeys(flags.words(names)))
 
     if show is not None:
-        if shape or contenders or check_only or out or jobs > 1:
+        if shape or contenders or check_only or out or jobs > 1 or sustain is not None:
             raise UserError("--show runs nothing, so it takes only suite names, --markdown and --json")
         run = _only(records.load(show), names, show)
         _print(run, as_json, markdown)
@@ -86,6 +95,8 @@ def bench(
     on_gpu = torch.cuda.is_available()
     names = list(suites.SUITES) if "all" in names else names or ([] if shape else ["headline"])
     cases = [case for name in names for case in suites.suite(name, on_gpu)] + _custom_cases(shape, on_gpu)
+    if sustain is not None:
+        cases = [replace(case, sustained_s=sustain) for case in cases]
     selection = Selection(flags.words(contenders), on_gpu)
     if not on_gpu:
         output.note("There is no CUDA GPU, so this runs on the CPU, with small copies of the suites' workloads.")

@@ -11,8 +11,8 @@ def words(values: Sequence[str] | None) -> list[str]:
     return [word.strip() for value in values or () for word in value.split(",") if word.strip()]
 
 
-def finite(value: float) -> float:
+def finite(value: float | None) -> float | None:
     """A flag's callback. NaN passes any range."""
-    if not math.isfinite(value):
+    if value is not None and not math.isfinite(value):
         raise typer.BadParameter(f"{value} is not a finite number")
     return value
