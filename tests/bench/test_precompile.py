@@ -24,7 +24,8 @@ def test_all_that_compiles_is_planned_once():
 
 def test_the_lengths_of_a_sweep_share_a_process_and_peers_start_first():
     _, tasks = planned("sweep")
-    assert [(task.contender, len(task.workloads)) for task in tasks] == [("fa4", 6)] * 6 + [("tilewise", 6)] * 6
+    assert [len(task.workloads) for task in tasks] == [6] * 18
+    assert [task.contender for task in tasks] == ["cudnn-cute", "fa4"] * 6 + ["tilewise"] * 6
 
 
 @pytest.mark.parametrize(("step", "passes"), [("forward", ["forward"]), ("backward", ["forward", "backward"])])

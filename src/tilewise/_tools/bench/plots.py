@@ -32,6 +32,8 @@ _COLOURS = {
     "flashmla": "#009e73",
     "fa4": "#e69f00",
     "cudnn": "#009e73",
+    "cudnn-cute": "#005a42",
+    "cudnn-flex": "#005a42",
     "flex": "#cc79a7",
     "flex-fa4": "#e69f00",
     "flash": "#777777",

@@ -12,7 +12,7 @@ from tilewise._tools.bench.timing import SUSTAINED_S
 from tilewise._tools.bench.workloads import LATENT_DIM, LATENT_V_DIM, MAX_DECODE_QUERIES, Workload
 
 _TRITON = "tilewise-triton"
-_FASTEST = ("cudnn", "fa3", "fa4")
+_FASTEST = ("cudnn", "cudnn-cute", "fa3", "fa4")
 _VLLM = ("vllm-fa3", "vllm-fa3-scheduled")
 _HEADLINE = ((4, 32, 4096, 64), (2, 16, 8192, 128), (1, 8, 16384, 256))
 # The FlashAttention-3 paper's approximate TFLOP/s for these shapes, in fp16 on an H100.
@@ -169,7 +169,8 @@ def _flex() -> Iterator[Case]:
         built_in = ["tilewise-causal"] if pattern == "causal" else []
         as_tensor = ["tilewise-mask"] if pattern in MASKS and step == "forward" else []
         workload = _shape(2, 16, FULL_LENGTH, 128, causal=False, step=step, pattern=pattern)
-        yield Case(workload, (*built_in, *as_tensor, "flex", "flex-fa4"))
+        masks_only = ["cudnn-flex"] if pattern in MASKS else []
+        yield Case(workload, (*built_in, *as_tensor, "flex", "flex-fa4", *masks_only))
     for pattern in ("causal", "documents"):
         yield Case(_shape(1, 8, 256, 128, causal=False, host=True, pattern=pattern), ("flex",))
 

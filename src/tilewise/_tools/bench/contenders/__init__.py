@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 from torch.nn.attention import SDPBackend
 
-from tilewise._tools.bench.contenders import flash_attention, flash_mla, flex, ours, pytorch, vllm
+from tilewise._tools.bench.contenders import (
+    cudnn_dense,
+    cudnn_flex,
+    flash_attention,
+    flash_mla,
+    flex,
+    ours,
+    pytorch,
+    vllm,
+)
 from tilewise._tools.bench.contenders.call import Call, refuse_if
 from tilewise._tools.bench.errors import UserError, one_line
 from tilewise._tools.bench.inputs import Inputs
@@ -46,6 +55,10 @@ def _serving_peer(name: str, label: str, prepare: Callable[[Inputs], Call], load
     return Contender(name, label, prepare, peer=True, needs_gpu=True, load=load, serves=True)
 
 
+def _cute_peer(name: str, label: str, prepare: Callable[[Inputs], Call], load: Callable[[], object]) -> Contender:
+    return Contender(name, label, prepare, peer=True, needs_gpu=True, load=load, compiles=True)
+
+
 def _sdpa_backend(name: str, label: str, backend: SDPBackend) -> Contender:
     return Contender(name, label, functools.partial(pytorch.sdpa, backend=backend), peer=True, needs_gpu=True)
 
@@ -68,10 +81,12 @@ CONTENDERS = {
         _serving_peer("vllm-fa3", "vLLM's FA3", vllm.fa3, vllm.import_fa3),
         _serving_peer("vllm-fa3-scheduled", "vLLM's FA3, scheduled ahead", vllm.fa3_scheduled_ahead, vllm.import_fa3),
         _serving_peer("flashmla", "FlashMLA", flash_mla.flash_mla, flash_mla.import_flash_mla),
-        Contender("fa4", "FlashAttention-4", flash_attention.fa4, True, True, flash_attention.import_fa4, True),
+        _cute_peer("fa4", "FlashAttention-4", flash_attention.fa4, flash_attention.import_fa4),
         _sdpa_backend("cudnn", "cuDNN", SDPBackend.CUDNN_ATTENTION),
+        _cute_peer("cudnn-cute", "cuDNN CuTe", cudnn_dense.dense, cudnn_dense.import_front_end),
         Contender("flex", "FlexAttention", flex.on_triton, peer=True, needs_gpu=True, compiles=True),
-        Contender("flex-fa4", "FlexAttention on FA4", flex.on_fa4, True, True, flash_attention.import_fa4, True),
+        _cute_peer("flex-fa4", "FlexAttention on FA4", flex.on_fa4, flash_attention.import_fa4),
+        _cute_peer("cudnn-flex", "cuDNN Flex", cudnn_flex.flex, cudnn_flex.import_flex),
         _sdpa_backend("flash", "SDPA flash", SDPBackend.FLASH_ATTENTION),
         _sdpa_backend("efficient", "SDPA efficient", SDPBackend.EFFICIENT_ATTENTION),
         Contender("sdpa", "SDPA", pytorch.sdpa, peer=True),
