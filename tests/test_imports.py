@@ -8,7 +8,7 @@ import pytest
 import tilewise
 
 ROOT = Path(tilewise.__file__).parent
-_BASE = {"_problem", "_mods", "_kernels"}
+_BASE = {"_problem", "_mods", "_schedules", "_kernels"}
 _SHARED = _BASE | {"_kernels.shared"}
 _BACKENDS = {"_kernels.gluon", "_kernels.sm90", "_kernels.portable", "_kernels.pytorch"}
 _CORE = _SHARED | _BACKENDS | {"_kernels.*", "_checks", "_choice", "_dispatch"}
@@ -16,6 +16,7 @@ ALLOWED = {
     "_problem": set(),
     "_reference": set(),
     "_mods": set(),
+    "_schedules": set(),
     "_kernels": {"_problem"},
     "_kernels.shared": _BASE,
     "_kernels.gluon": _SHARED,

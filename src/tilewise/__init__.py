@@ -10,6 +10,7 @@ from tilewise._api.merge import merge_attention
 from tilewise._api.sdpa import scaled_dot_product_attention
 from tilewise._api.varlen import varlen_attention
 from tilewise._api.write import write_cache
+from tilewise._schedules import SharedSchedule
 from tilewise.compat import _flash_registry
 from tilewise.compat._replace_sdpa import replace_sdpa
 
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Explanation",
+    "SharedSchedule",
     "attention",
     "cached_attention",
     "create_block_mask",

@@ -47,7 +47,9 @@ def _offer(
     if objection := backend.device_objection(problem, tensors, insisted):
         return objection
     suited = [kernel for kernel in backend.kernels if kernel.job == job and kernel.suits(problem, tensors)]
-    best = min(suited, key=lambda kernel: (len(asked - kernel.takes), kernel.rank))
-    if lacking := asked - best.takes:
-        return f"it does not take {' or '.join(sorted(lacking))}"
-    return backend.layout_objection(problem, tensors) or best
+    nearest = sorted(suited, key=lambda kernel: (len(asked - kernel.takes), kernel.rank))
+    for kernel in nearest:
+        if asked <= kernel.takes and not kernel.objection(problem, tensors):
+            return kernel
+    lacking = " or ".join(sorted(asked - nearest[0].takes))
+    return f"it does not take {lacking}" if lacking else str(nearest[0].objection(problem, tensors))

@@ -107,7 +107,7 @@ STEPS = {
     "cached": (_cached, [], DECODE),
     "paged": (functools.partial(_cached, 16), [], DECODE),
     "chosen": (_chosen, ["indices"], ["portable.chosen.chosen", "portable.backward.chosen.chosen_gradients"]),
-    "latent drafts": (_latent_drafts, ["parents"], ["portable.trees.levels", "portable.decode.decode"]),
+    "latent drafts": (_latent_drafts, ["parents"], ["shared.trees.levels", "portable.decode.decode"]),
     "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),
 }
 

@@ -33,6 +33,8 @@ _DECODE = _ANY_CALL | _PAIRWISE | _FUNCTIONS | _ANY_CACHE | _WIDE | _LATENT | {"
 _PORTABLE_FORWARD = _TRAINING | _ANY_CACHE | _FP8 | _WIDE | _LATENT | {features.FP8_PAIRWISE}
 # Of "functions", a call with indices can ask only for the largest scores.
 _CHOSEN = _ANY_CALL | _ANY_CACHE | _WIDE | _LATENT | {"indices", "functions"}
+_SERVING = _ANY_CALL | _ANY_CACHE | {"parents"}
+_HOPPER_LATENT = _SERVING - {"alibi_slopes"} | _LATENT | {features.OVER_256, "indices", "functions"}
 _TORCH = _PORTABLE_FORWARD | {features.FLOAT64, features.OVER_512, "indices", "parents"}
 
 
@@ -51,7 +53,8 @@ def _has_indices(problem: Problem, tensors: Tensors) -> bool:
 class Kernel(NamedTuple):
     """Of the kernels that take a call and `suit` it, the one of the lowest `rank` runs it.
 
-    `advantage` says why it goes before the kernels of a backend that is otherwise preferred.
+    `advantage` says why it goes before the kernels of a backend that is otherwise preferred, and an `objection` why it
+    cannot run a call whose features it takes.
     """
 
     job: Job
@@ -61,14 +64,14 @@ class Kernel(NamedTuple):
     summary: Callable[[Problem, Tensors], str] = lambda problem, tensors: ""
     suits: Callable[[Problem, Tensors], bool] = _always
     advantage: str = ""
+    objection: Callable[[Problem, Tensors], str | None] = lambda problem, tensors: None
 
 
 class Backend(NamedTuple):
-    """The objections say why none of its kernels can run a call. The first also learns if the caller insisted."""
+    """The objection says why none of its kernels can run a call. It also learns if the caller insisted."""
 
     kernels: list[Kernel]
     device_objection: Callable[[Problem, Tensors, bool], str | None] = lambda problem, tensors, insisted: None
-    layout_objection: Callable[[Problem, Tensors], str | None] = lambda problem, tensors: None
 
 
 def _hopper() -> Backend:
@@ -80,13 +83,37 @@ def _hopper() -> Backend:
     from tilewise._kernels.sm90.forward.plan import persistent_summary, plan_persistent, plan_short, short_summary
 
     mixed_takes, mixed = _HOPPER_FORWARD & _DECODE | {"splits"}, forward_by(plan_persistent, plan_decode)
-    kernels = [
-        Kernel("forward", 1, _HOPPER_SHORT, forward_by(plan_short), short_summary, tiles.is_short),
-        Kernel("forward", 2, mixed_takes, mixed, _with_decode(persistent_summary), _mixes_long_and_short),
-        Kernel("forward", 3, _HOPPER_FORWARD, forward_by(plan_persistent), persistent_summary),
+    by_tma = [
+        Kernel("forward", 2, _HOPPER_SHORT, forward_by(plan_short), short_summary, tiles.is_short),
+        Kernel("forward", 3, mixed_takes, mixed, _with_decode(persistent_summary), _mixes_long_and_short),
+        Kernel("forward", 4, _HOPPER_FORWARD, forward_by(plan_persistent), persistent_summary),
         Kernel("backward", 1, _TRAINING, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
     ]
-    return Backend(kernels, backend.device_objection, backend.layout_objection)
+    kernels = [kernel._replace(objection=backend.layout_objection) for kernel in by_tma]
+    return Backend(kernels + _hopper_serving(), backend.device_objection)
+
+
+def _hopper_serving() -> list[Kernel]:
+    from tilewise._kernels.portable.chosen import plan_chosen
+    from tilewise._kernels.portable.decode import has_few_queries, plan_decode
+    from tilewise._kernels.portable.forward import plan_prefill
+    from tilewise._kernels.routes import forward_by
+    from tilewise._kernels.sm90.serving import fit
+    from tilewise._kernels.sm90.serving.plan import grouped_summary, latent_summary, plan_grouped, plan_latent
+
+    def plan_any_latent(problem: Problem, tensors: Tensors, few: int) -> Any:
+        """Only a call can show that its values, though laid out like the front of its keys, lie elsewhere."""
+        if problem.values_in_keys or tensors.qv is not None:
+            return plan_latent(problem, tensors, few)
+        if has_few_queries(problem, tensors) and tensors.indices is None:
+            return plan_decode(problem, tensors, problem.q_length)
+        return (plan_prefill if tensors.indices is None else plan_chosen)(problem, tensors, few)
+
+    latent = Kernel("forward", 0, _HOPPER_LATENT, forward_by(plan_any_latent), latent_summary, fit.is_latent)
+    grouped = Kernel("forward", 5, _SERVING, forward_by(plan_grouped), grouped_summary, fit.is_grouped)
+    grouped = grouped._replace(objection=fit.grouped_objection)
+    preferred = grouped._replace(rank=0, suits=fit.is_faster_grouped)
+    return [latent._replace(objection=fit.latent_objection), preferred, grouped]
 
 
 def _triton() -> Backend:
@@ -102,11 +129,11 @@ def _triton() -> Backend:
 
     few, mixed = "the queries are few, so splitting the keys is faster", forward_by(plan_prefill, plan_decode)
     kernels = [
-        Kernel("forward", 0, _DECODE, forward_by(decode=plan_decode), decode_summary, has_few_queries, few),
-        Kernel("forward", 4, _DECODE, mixed, _with_decode(prefill_summary), _mixes_long_and_short),
-        Kernel("forward", 5, _PORTABLE_FORWARD, forward_by(plan_prefill), prefill_summary),
+        Kernel("forward", 1, _DECODE, forward_by(decode=plan_decode), decode_summary, has_few_queries, few),
+        Kernel("forward", 6, _DECODE, mixed, _with_decode(prefill_summary), _mixes_long_and_short),
+        Kernel("forward", 7, _PORTABLE_FORWARD, forward_by(plan_prefill), prefill_summary),
         Kernel("backward", 2, _TRAINING | _WIDE, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
-        Kernel("forward", 5, _CHOSEN, forward_by(plan_chosen), chosen_summary, _has_indices),
+        Kernel("forward", 7, _CHOSEN, forward_by(plan_chosen), chosen_summary, _has_indices),
         Kernel("backward", 1, _CHOSEN - {"deterministic"}, plan_chosen_gradients, suits=_has_indices),
         Kernel("append", 1, _CHOSEN | {"parents"}, plan_append),
     ]
@@ -119,7 +146,7 @@ def _torch() -> Backend:
 
     return Backend(
         [
-            Kernel("forward", 6, _TORCH, plan_forward, summary),
+            Kernel("forward", 8, _TORCH, plan_forward, summary),
             Kernel("backward", 3, _TORCH, plan_backward),
             Kernel("append", 2, _TORCH, plan_append),
         ]

@@ -32,6 +32,11 @@ def lane_sums_of(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def lane_maxima_of(x: gl.tensor) -> gl.tensor:
+    return gl.max(gl.max(by_lane(x), 3), 1)
+
+
+@gluon.jit
 def split_columns(like: gl.tensor, first_column: gl.tensor) -> tuple:
     """The columns' positions as a sum: a part that is known when compiling, and one that is the same within a lane.
 

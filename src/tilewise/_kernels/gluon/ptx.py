@@ -96,3 +96,10 @@ def any_in_warp(flags: gl.tensor) -> gl.tensor:
     """
     gl.inline_asm_elementwise(VOTE, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
     return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, flagged; }", "=r", [], gl.int32, False, 1) != 0
+
+
+@gluon.jit
+def await_earlier_kernels() -> None:
+    """For a kernel that may start before the one ahead of it has ended. It lets the next one start early too."""
+    PTX: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)

@@ -37,6 +37,17 @@ def tile_buffers(
 
 
 @gluon.jit
+def matrices(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.base_value:
+    """Tiles of 16-bit elements for the tensor cores, which threads fill. They have 64 columns or more."""
+    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, 16, 2))
+
+
+@gluon.jit
+def vectors(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.base_value:
+    return gl.allocate_shared_memory(dtype, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def new_ring(slots: gl.base_value, COUNT: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     return Ring(slots, barriers(COUNT, WRITERS), barriers(COUNT, READERS), gl.to_tensor(0))
 
@@ -98,6 +109,11 @@ def publish(ring: Ring) -> None:
 
 
 @gluon.jit
+def publish_if(ring: Ring, condition: gl.tensor) -> None:
+    mbarrier.arrive(ring.full.index(slot_of(ring)), pred=condition)
+
+
+@gluon.jit
 def release(ring: Ring) -> None:
     mbarrier.arrive(ring.empty.index(slot_of(ring)))
 
@@ -110,13 +126,19 @@ def release_if(ring: Ring, condition: gl.tensor) -> None:
 
 @gluon.jit
 def as_matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    return tile.reshape([tile.shape[2], tile.shape[3]])
+    """TMA's tiles have two more axes, of one element each."""
+    return tile if len(tile.shape) == 2 else tile.reshape([tile.shape[2], tile.shape[3]])
 
 
 @gluon.jit
 def acquire(ring: Ring) -> gl.shared_memory_descriptor:
     await_full(ring)
     return as_matrix(ring.slots.index(slot_of(ring)))
+
+
+@gluon.jit
+def current(ring: Ring) -> gl.shared_memory_descriptor:
+    return ring.slots.index(slot_of(ring))
 
 
 @gluon.jit
@@ -149,8 +171,8 @@ def cells(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def write_cell(room: gl.shared_memory_descriptor, index: gl.tensor, value: gl.tensor) -> None:
-    room.index(index).store(gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+def write_cell(room: gl.shared_memory_descriptor, index: gl.tensor, value: gl.tensor, WARPS: gl.constexpr = 1) -> None:
+    room.index(index).store(gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [WARPS], [0])))
 
 
 @gluon.jit

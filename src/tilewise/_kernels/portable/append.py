@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise._kernels import Append
-from tilewise._kernels.portable.trees import depth_of
 from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.integers import clamp, padded
@@ -24,6 +23,7 @@ from tilewise._kernels.shared.sequences import (
     plan_ragged,
     sequence_of,
 )
+from tilewise._kernels.shared.trees import depth_of
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, across, address, optional_view, plain_strides_of, strides_of
 from tilewise._problem import NewTokens, Problem, Tensors

@@ -1,31 +1,26 @@
 """Attention to keys that each query chooses by index. A program's rows are one query's heads of one group."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise._kernels.portable.key_source import Chosen, KeySource, plan_key_source
+from tilewise._kernels.portable.key_source import Chosen
 from tilewise._kernels.portable.scoring import Queries
 from tilewise._kernels.portable.softmax import Extras, attend, load_queries, load_second_queries
-from tilewise._kernels.portable.tiles import Config, configure_chosen, plan_second_queries
+from tilewise._kernels.portable.tiles import Config, configure_chosen
 from tilewise._kernels.shared.buffers import outline_of
 from tilewise._kernels.shared.extents import Shape, Span, shape_of
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import store_rows
 from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule
 from tilewise._kernels.shared.sequences import Ragged, plan_ragged, sequence_of, span_of
+from tilewise._kernels.shared.sources import Indices, KeySource, plan_indices, plan_key_source, plan_second_queries
 from tilewise._kernels.shared.statistics import Fill, Stats, close_rows, row_index, store_stats
-from tilewise._kernels.shared.views import View, address, plain_strides_of, strides_of
+from tilewise._kernels.shared.views import View, address, strides_of
 from tilewise._kernels.shared.walks import Walk
 from tilewise._problem import Problem, Tensors
-
-
-class Indices(NamedTuple):
-    view: View
-    count: Any
 
 
 class Task(NamedTuple):
@@ -46,12 +41,6 @@ def chosen_summary(problem: Problem, tensors: Tensors) -> str:
 
 def count_programs(problem: Problem, tensors: Tensors, config: Config) -> int:
     return tensors.q.shape[0] * problem.q_length * problem.kv_heads * triton.cdiv(problem.group, config.rows)
-
-
-def plan_indices(tensors: Tensors) -> Callable[[Tensors], Indices]:
-    assert tensors.indices is not None
-    strides, count = plain_strides_of(tensors.indices), tensors.indices.shape[3]
-    return lambda tensors: Indices(View(tensors.indices, *strides), count)
 
 
 def plan_chosen(problem: Problem, tensors: Tensors, few: int) -> Fill:

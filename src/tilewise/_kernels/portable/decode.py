@@ -13,12 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewise._kernels.portable.key_source import KeySource, plan_key_source
 from tilewise._kernels.portable.parts import COHORT, Cut, count_parts, plan_cut, walk_of_sequence
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
 from tilewise._kernels.portable.softmax import Extras, Running, attend, load_queries, load_second_queries
-from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode, plan_second_queries
-from tilewise._kernels.portable.trees import masking_drafts, plan_levels
+from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
 from tilewise._kernels.shared.buffers import outline_of, plan_buffer
 from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
@@ -26,7 +24,9 @@ from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import store_rows
 from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule
 from tilewise._kernels.shared.sequences import Ragged, plan_ragged, span_of
+from tilewise._kernels.shared.sources import KeySource, plan_key_source, plan_second_queries
 from tilewise._kernels.shared.statistics import LOWEST, Fill, Stats, close_rows, row_index, store_stats
+from tilewise._kernels.shared.trees import masking_drafts, plan_levels
 from tilewise._kernels.shared.views import View, address, strides_of
 from tilewise._kernels.shared.walks import block_count, narrowed, stored_walk
 from tilewise._problem import TRAINING_STATS, Problem, Tensors

@@ -4,10 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise._kernels.portable.key_source import KeySource, plan_key_source
 from tilewise._kernels.portable.scoring import Queries, walk_of_queries
 from tilewise._kernels.portable.softmax import Extras, attend, load_queries, load_second_queries
-from tilewise._kernels.portable.tiles import configure, plan_second_queries, tile_for
+from tilewise._kernels.portable.tiles import configure, tile_for
 from tilewise._kernels.shared.buffers import outline_of
 from tilewise._kernels.shared.extents import Shape, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
@@ -16,6 +15,7 @@ from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import run_of_rows, store_rows
 from tilewise._kernels.shared.rule import Rule, in_base_2, plan_rule, scaled_by
 from tilewise._kernels.shared.schedule import Schedule, plan_schedule, ticket_count, tile_of
+from tilewise._kernels.shared.sources import KeySource, plan_key_source, plan_second_queries
 from tilewise._kernels.shared.statistics import Fill, Stats, close_rows, row_index, store_stats
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._problem import Problem, Tensors

@@ -3,7 +3,6 @@
 A block's `place` is its first key, or for chosen keys, the position of each.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
@@ -13,25 +12,15 @@ from tilewise._kernels.shared.band import band_of_keys, in_band
 from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.integers import clamp
 from tilewise._kernels.shared.rows import load_rows, run_of_rows
-from tilewise._kernels.shared.sequences import Pages, page_entry, plan_pages
-from tilewise._kernels.shared.views import View, across, address, optional_view, plain_strides_of, strides_of
-from tilewise._problem import Problem, Tensors, token_scales
+from tilewise._kernels.shared.sequences import Pages, page_entry
+from tilewise._kernels.shared.sources import KeySource
+from tilewise._kernels.shared.views import View, across, address
 
 _UNZIP = (
     "{.reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;"
     "cvt.rn.f16x2.FORMATx2 $0, even; cvt.rn.f16x2.FORMATx2 $1, odd;}"
 )
 _UNZIP_E4M3, _UNZIP_E5M2 = (tl.constexpr(_UNZIP.replace("FORMAT", name)) for name in ("e4m3", "e5m2"))
-
-
-class KeySource(NamedTuple):
-    """The scales are None unless there is one for each token."""
-
-    k: View
-    v: View
-    pages: Pages | None
-    k_scales: View | None
-    v_scales: View | None
 
 
 class Chosen(NamedTuple):
@@ -41,18 +30,6 @@ class Chosen(NamedTuple):
     stride: Any
     count: Any
     row: Any
-
-
-def plan_key_source(problem: Problem, tensors: Tensors) -> Callable[[Tensors], KeySource]:
-    k_strides, v_strides, pages = strides_of(tensors.k), strides_of(tensors.v), plan_pages(tensors)
-    by_token = token_scales(tensors.k_scale, problem.cached), token_scales(tensors.v_scale, problem.cached)
-    of_k_scale, of_v_scale = (() if scale is None else plain_strides_of(scale) for scale in by_token)
-
-    def make(t: Tensors) -> KeySource:
-        k_scales, v_scales = optional_view(t.k_scale, of_k_scale), optional_view(t.v_scale, of_v_scale)
-        return KeySource(View(t.k, *k_strides), View(t.v, *v_strides), pages(t), k_scales, v_scales)
-
-    return make
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from tilewise._kernels.portable.key_source import (
-    KeySource,
     chosen_keys,
     keys_at,
     load_fp8_pairs,
@@ -15,17 +14,18 @@ from tilewise._kernels.portable.key_source import (
     load_values,
 )
 from tilewise._kernels.portable.scoring import Queries, score_block
-from tilewise._kernels.portable.trees import along_paths
 from tilewise._kernels.shared.dropout_draws import is_kept
 from tilewise._kernels.shared.extents import Shape, Span
+from tilewise._kernels.shared.ranges import EXPONENT_BITS, as_float16
 from tilewise._kernels.shared.rows import load_rows
 from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.sequences import Pages
+from tilewise._kernels.shared.sources import KeySource
 from tilewise._kernels.shared.statistics import LOWEST
+from tilewise._kernels.shared.trees import along_paths
 from tilewise._kernels.shared.views import View, across, address
 from tilewise._kernels.shared.walks import Walk, block_in_run, run_length
 
-_EXPONENT_BITS = tl.constexpr(0x7F800000)
 # Weights that take their values' scales stay under twice this, which leaves float16 the most room below.
 _HEADROOM = tl.constexpr(2.0**13)
 _LEAST_UNIT = tl.constexpr(2.0**-100)
@@ -106,11 +106,13 @@ def attend(
     if config.second_dim:
         second, second_factor = extras.second[0], factor
         if (source.k.base.dtype.element_ty if config.front else VALUES).is_fp8() and second.dtype.is_bf16():
-            second, second_factor = _as_float16(second, factor)
+            second, row_units = as_float16(second)
+            second_factor = factor * row_units[:, None]
         by_head = rule.k_scale if config.front else rule.v_scale
         second_factor = scaled_by(second_factor, by_head, queries.sequence, kv_head, 0)
     if source.k.base.dtype.element_ty.is_fp8() and q_tile.dtype.is_bf16():
-        q_tile, factor = _as_float16(q_tile, factor)
+        q_tile, row_units = as_float16(q_tile)
+        factor = factor * row_units[:, None]
     for MASKED in tl.static_range(2):
         for step in range(run_length(walk, MASKED)):
             block = block_in_run(walk, step, MASKED)
@@ -180,15 +182,6 @@ def _products(
 @triton.jit
 def _with_scales_of_values(weights: tl.tensor, correction: tl.tensor, unit: tl.tensor, scales: tl.tensor) -> tuple:
     """The output is kept in a `unit` that follows the largest scale so far. As a power of two, it rounds nothing."""
-    largest = (tl.max(tl.abs(scales)).to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
+    largest = (tl.max(tl.abs(scales)).to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
     new_unit = tl.maximum(unit, largest * (1 / _HEADROOM))
     return weights * (scales / new_unit)[None, :], correction * (unit / new_unit), new_unit
-
-
-@triton.jit
-def _as_float16(q_tile: tl.tensor, factor: tl.tensor) -> tuple:
-    """FP8 widens to float16 in one instruction, and to bfloat16 in several. A power of two brings q into range."""
-    wide = q_tile.to(tl.float32)
-    exponent_bits = tl.max(tl.abs(wide), 1).to(tl.int32, bitcast=True) & _EXPONENT_BITS
-    unit = tl.maximum(exponent_bits - (14 << 23), 1 << 23).to(tl.float32, bitcast=True)[:, None]
-    return (wide / unit).to(tl.float16), factor * unit

@@ -1,6 +1,5 @@
 """Tile sizes of the portable kernels, by GPU, dtype and head dim. Nothing is tuned at call time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +12,7 @@ from tilewise._kernels.shared.integers import padded, table_width
 from tilewise._kernels.shared.listing import PlannedMasks, plan_masks
 from tilewise._kernels.shared.masks import MaskTraits, Patch, is_masked
 from tilewise._kernels.shared.rule import ScoreTraits, traits_of
-from tilewise._kernels.shared.views import View, is_aligned, optional_view, strides_of
+from tilewise._kernels.shared.views import is_aligned
 from tilewise._problem import FP8_DTYPES, HALF_DTYPES, Problem, Tensors
 
 Kernel = Literal["forward", "key_sweep", "query_sweep"]
@@ -185,15 +184,6 @@ def configure_chosen(kernel: Kernel, problem: Problem, tensors: Tensors) -> tupl
     warps = tile.warps if rows == tile.rows or table_width(problem) == 512 else 4
     config = _config(problem, tensors, rows, tile.keys, MaskTraits(rows, tile.keys, by_keys=False))
     return config, {"num_warps": warps, "num_stages": tile.stages}
-
-
-def plan_second_queries(problem: Problem, tensors: Tensors) -> Callable[[Tensors], View | None]:
-    """Those of a score's second product."""
-    if problem.front:
-        strides = strides_of(tensors.q)
-        return lambda tensors: View(tensors.q, *strides)
-    strides = () if tensors.qv is None else strides_of(tensors.qv)
-    return lambda tensors: optional_view(tensors.qv, strides)
 
 
 def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeSizes:

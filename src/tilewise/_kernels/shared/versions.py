@@ -18,6 +18,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{18,})")
@@ -129,8 +130,9 @@ def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
     return method(dtype, shape, layout, _semantic=_semantic)
 
 
-# 3.9 keeps the old TMA names, but they raise, so the new ones are tried first.
+# 3.9 keeps the old names of copies, but they raise, so the new ones are tried first.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_add = getattr(tma, "async_atomic_add", _tma_add_before_3_8)
 sync_partition = getattr(gl, "barrier", None) or gl.thread_barrier

@@ -18,6 +18,13 @@ def _wide_layout(columns: int, run: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
+def in_runs_of_8(x: gl.tensor) -> gl.tensor:
+    """In one step, Triton would go through shared memory, and there is none to spare. Two take shuffles alone."""
+    x = ptx.pin_pairs(gl.convert_layout(x, _wide_layout(x.shape[1], 4)))
+    return gl.convert_layout(x, _wide_layout(x.shape[1], 8))
+
+
+@gluon.jit
 def store_rows(
     view: View,
     outer: gl.tensor,
@@ -32,9 +39,7 @@ def store_rows(
     """x holds the columns from START on, of rows that have DIM. WIDE spends instructions to store 16 bytes at once."""
     x = x.to(view.base.dtype.element_ty)
     if WIDE and view.column_stride is None:
-        # In one step, Triton would go through shared memory, and there is none to spare. Two take shuffles alone.
-        x = ptx.pin_pairs(gl.convert_layout(x, _wide_layout(x.shape[1], 4)))
-        x = gl.convert_layout(x, _wide_layout(x.shape[1], 8))
+        x = in_runs_of_8(x)
     columns = START + column_numbers(x)[None, :]
     pointers = address(view, outer, head, first + row_numbers(x))[:, None] + across(view, columns)
     wanted = per_row(wanted, x)

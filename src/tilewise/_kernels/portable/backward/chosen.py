@@ -6,7 +6,7 @@ import triton.language as tl
 
 from tilewise._kernels import Backward
 from tilewise._kernels.portable.backward.sweeps import Inputs
-from tilewise._kernels.portable.chosen import Indices, count_programs, plan_indices, task_of_program
+from tilewise._kernels.portable.chosen import count_programs, task_of_program
 from tilewise._kernels.portable.key_source import chosen_keys, load_keys
 from tilewise._kernels.portable.scoring import score_block, times_slope
 from tilewise._kernels.portable.softmax import load_queries, load_second_queries, plus_product
@@ -18,6 +18,7 @@ from tilewise._kernels.shared.rows import load_rows, store_rows
 from tilewise._kernels.shared.rowwise import plan_deltas
 from tilewise._kernels.shared.rule import Rule, plan_rule
 from tilewise._kernels.shared.sequences import Ragged, plan_ragged
+from tilewise._kernels.shared.sources import Indices, plan_indices
 from tilewise._kernels.shared.statistics import load_stats, row_index, stats_argument
 from tilewise._kernels.shared.views import View, across, address, strides_of
 from tilewise._kernels.shared.walks import block_in_run, run_length
