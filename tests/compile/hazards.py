@@ -47,6 +47,6 @@ def unguarded_arrivals(ptx):
             guarded = True
         elif re.search(r"wgmma\.wait_group|ld\.shared|st\.shared|stmatrix", line):
             guarded = False
-        elif "mbarrier.arrive" in line and "expect_tx" not in line:
+        elif re.search(r"(?<!async\.)mbarrier\.arrive(?!.*expect_tx)", line):
             count += not guarded
     return count

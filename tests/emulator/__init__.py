@@ -22,12 +22,13 @@ from tests.emulator.values import Pointer, Value
 from tilewise import _dispatch
 from tilewise._kernels.gluon.descriptors import Descriptor
 from tilewise._kernels.portable import decode
-from tilewise._kernels.shared import gpu
+from tilewise._kernels.shared import cutting, gpu, merging
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.views import Stride
 
 # Few processors, so that each program gets several tiles.
 _GPU = gpu.Gpu("emulator", 90, 3, 232448, 1 << 18)
+_NO_EARLY_LAUNCH = {"gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
 
 
 @contextlib.contextmanager
@@ -50,7 +51,9 @@ def emulated_hopper():
         mock.patch.object(gpu, "_pretended", [_GPU]),
         mock.patch.object(Launch, "_first_call", launch),
         mock.patch.object(_dispatch, "_plans", {}),
-        mock.patch.multiple(decode, gdc_wait=lambda: None, gdc_launch_dependents=lambda: None),
+        mock.patch.multiple(decode, **_NO_EARLY_LAUNCH),
+        mock.patch.multiple(cutting, **_NO_EARLY_LAUNCH),
+        mock.patch.multiple(merging, **_NO_EARLY_LAUNCH),
     ):
         yield
 

@@ -32,6 +32,12 @@ def _where(condition, a, b):
     return np.where(condition, *(raw(Value(x)) for x in (a, b)))
 
 
+def _atomic_add(pointer, amount, sem):
+    before = pointer.load()
+    pointer.store(before + amount)
+    return before
+
+
 gl = SimpleNamespace(
     **{name: getattr(tl, name) for name in ("int8", "int32", "uint32", "int64", "float16", "float32", "float64")},
     **{name: _on_values(getattr(np, name)) for name in ("abs", "cos", "exp2", "floor", "log", "log2", "sin", "sqrt")},
@@ -42,6 +48,7 @@ gl = SimpleNamespace(
     NVMMASharedLayout=lambda *arguments: "swizzled",
     allocate_shared_memory=Shared.allocate,
     arange=lambda start, stop, layout=None: Value(np.arange(start, stop, dtype=np.int32)),
+    atomic_add=_atomic_add,
     broadcast=lambda a, b: [*map(Value, np.broadcast_arrays(raw(a), raw(b)))],
     cast=lambda x, dtype: Value(x).to(dtype),
     convert_layout=lambda x, layout, assert_trivial=False: x,
@@ -53,6 +60,7 @@ gl = SimpleNamespace(
     max=_on_values(np.fmax.reduce),
     maximum=_on_values(np.fmax),
     minimum=_on_values(np.fmin),
+    multiple_of=lambda x, multiple: x,
     num_programs=lambda axis: Value(current.program.count),
     program_id=lambda axis: Value(current.program.index),
     sqrt_rn=_on_values(np.sqrt),
@@ -86,6 +94,12 @@ STAND_INS = {
         expect=_of_program("arrive"),
     ),
     "tma": SimpleNamespace(store_wait=_of_program("await_stores")),
+    "async_copy": SimpleNamespace(
+        commit_group=_of_program("commit_copies"),
+        wait_group=_of_program("await_copies"),
+        mbarrier_arrive=_of_program("arrive_after_copies"),
+    ),
+    "copy_async": _of_program("copy"),
     "tma_load": _of_program("load"),
     "tma_store": _of_program("store"),
     "tma_add": _of_program("store", add=True),
@@ -101,6 +115,7 @@ STAND_INS = {
         pin_index=lambda x: x,
         pin_pairs=lambda x: x,
         draw=_draw,
+        await_earlier_kernels=_nothing,
         signal=_of_program("signal"),
         await_signal=_of_program("await_signal"),
         finish_tma_stores=_of_program("await_stores"),

@@ -17,6 +17,8 @@ _SWIZZLE_BYTES = 128
 class Shared:
     """Shared memory, as the positions in one allocation that a view's elements have."""
 
+    layout = "swizzled"
+
     def __init__(self, storage, positions, barriers):
         self.storage, self.positions, self._barriers = storage, positions, barriers
 
@@ -113,10 +115,17 @@ class Reading:
         self.result = self.action(*self.at_start)
 
 
+def _land(copies):
+    while copies:
+        target, contents = copies.pop(0)
+        target.store(contents)
+
+
 class Partition:
     def __init__(self, weight):
         self.weight, self.turn, self.can_run = weight, threading.Semaphore(0), lambda: True
         self.products, self.stores = [], []
+        self.copy_groups = [[]]
 
 
 class Program:
@@ -141,7 +150,8 @@ class Program:
         try:
             with np.errstate(all="ignore"):
                 function(*arguments)
-            assert not partition.products and not partition.stores, "a partition ended with work in flight"
+            in_flight = partition.products or partition.stores or any(partition.copy_groups)
+            assert not in_flight, "a partition ended with work in flight"
             self._alive.remove(partition)
             self._pass_turn()
         except BaseException as error:
@@ -183,6 +193,25 @@ class Program:
         pointer, inside = tensor_map.box(corner)
         target.store(pointer.load(inside))
         cell.barrier.update(0, -tensor_map.block_type.nbytes)
+
+    def copy(self, target, pointer, mask=True):
+        """Until it lands, its target holds rubbish."""
+        target.storage[target.positions] = np.nan
+        self.running.copy_groups[-1].append((target, pointer.load(mask)))
+
+    def commit_copies(self):
+        self.running.copy_groups.append([])
+
+    def await_copies(self, pending):
+        self.pause()
+        while len(self.running.copy_groups) > pending + 1:
+            _land(self.running.copy_groups.pop(0))
+
+    def arrive_after_copies(self, cell):
+        """It leaves the barrier's count as it was, and holds its phase back until the copies have landed."""
+        self.pause()
+        for group in self.running.copy_groups:
+            _land(group)
 
     def store(self, tensor_map, corner, source, add=False):
         assert min(map(int, corner)) >= 0, "TMA faults on a store at a negative coordinate"

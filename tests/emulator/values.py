@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from tilewise._problem import FP8_DTYPES
+
 NUMPY_TYPES = {
     tl.int1: np.bool_,
     tl.uint8: np.uint8,
@@ -95,7 +97,9 @@ class Pointer:
     @classmethod
     def to_tensor(cls, tensor):
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return cls(torch.as_strided(tensor.detach(), (extent if tensor.numel() else 0,), (1,)).numpy())
+        elements = torch.as_strided(tensor.detach(), (extent if tensor.numel() else 0,), (1,))
+        # NumPy has no FP8, so a cache is read from a wider copy.
+        return cls((elements.half() if tensor.dtype in FP8_DTYPES else elements).numpy())
 
     @property
     def dtype(self):
