@@ -91,7 +91,7 @@ def test_score_options_together(backend, queries):
         softcap=3.0,
         alibi_slopes=torch.rand(3, 2, device=backend.device) / 4,
         sinks=backend.normal(2, dtype=torch.float32),
-        splits=3 if backend.takes("splits") else None,
+        splits=3,
     )
 
 

@@ -108,8 +108,7 @@ def cached_case(draw, family, backend):
         tables = rotary_tables(capacity, pairs, backend.device)
         options["rotary"] = tuple(draw.place(table.bfloat16().float()) for table in tables)
         options["rotary_interleaved"] = "interleaved" in family
-    if backend.name != "hopper":
-        options["splits"] = draw.random.choice([None, None, 1, 2, 7, 64])
+    options["splits"] = draw.random.choice([None, None, 1, 2, 7, 64])
     options["batch_invariant"] = draw.chance(0.2)
     check_cached(backend, q, *caches, draw.indices([lengths[row] for row in chosen]), **options)
     draw.bands.assert_intact(*caches, options.get("out"))

@@ -102,6 +102,22 @@ COMPILED = [
     Family("cached", "triton", FP16, (64, 64), "indices append window chunk alibi sinks padding rows"),
     Family("cached", "triton", BF16, (128, 128), "tree append rotary window alibi", page_size=16),
     Family("cached", "triton", FP16, (64, 64), "tree chunk padding sinks"),
+    Family("cached", "hopper", BF16, (128, 128), "packed", page_size=1),
+    Family("cached", "hopper", FP16, (64, 64), "packed append window softcap alibi sinks padding", page_size=5),
+    Family("cached", "hopper", BF16, (192, 128), "few rows"),
+    Family("cached", "hopper", BF16, (256, 256), "packed window", page_size=16),
+    Family("cached", "hopper", BF16, (128, 128), "packed append fp8", page_size=16),
+    Family("cached", "hopper", FP16, (64, 64), "fp8 window sinks padding"),
+    Family("cached", "hopper", BF16, (256, 256), "fp8 softcap", page_size=64),
+    Family("cached", "hopper", BF16, (128, 128), "packed fp8 token-scales", page_size=16),
+    Family("cached", "hopper", BF16, (128, 128), "tree append rotary window alibi", page_size=16),
+    Family("cached", "hopper", FP16, (80, 80), "tree chunk padding sinks"),
+    Family("cached", "hopper", BF16, (576, 512), "few latent append", page_size=64),
+    Family("cached", "hopper", FP16, (544, 512), "packed latent window softcap sinks padding", page_size=3),
+    Family("cached", "hopper", BF16, (576, 512), "latent tree fp8", page_size=16),
+    Family("cached", "hopper", BF16, (576, 512), "packed latent indices fp8", page_size=64),
+    Family("cached", "hopper", FP16, (576, 512), "latent indices append window chunk sinks padding rows"),
+    Family("dense", "hopper", BF16, (576, 512), "gradient latent indices"),
     Family("dense", "triton", BF16, (576, 512), "gradient latent indices"),
     Family("dense", "triton", FP16, (80, 64), "gradient indices window softcap alibi sinks"),
     Family("fp8", "hopper", BF16, (128, 128)),
@@ -119,7 +135,8 @@ def any_family(random, call, backend):
     traits = [trait for trait in TRAITS[call] if random.random() < chances.get(trait, 0.35)]
     lacking = set() if backend.takes("unaligned") else {"unaligned"}
     lacking |= set() if backend.takes("fp8 cache") else {"fp8"}
-    lacking |= set() if backend.takes("indices", "parents", "latent keys") else {"indices", "tree", "latent"}
+    if backend.name == "hopper":
+        lacking |= {"alibi", "token-scales"} if "latent" in traits else {"indices"}
     lacking |= set() if "fp8" in set(traits) - lacking else {"token-scales"}
     lacking |= set() if call == "cached" or "indices" in traits else {"latent"}
     for trait, others in _EXCLUDES.items():
@@ -128,8 +145,6 @@ def any_family(random, call, backend):
     unit = 16 if call == "fp8" or "rotate" in traits else 8 if backend.name == "hopper" else 1
     dims = [-(-random.choice([2, 7, 16, 30, 64, 80, 128, 136]) // unit) * unit for _ in range(2)]
     page_size = random.choice([None, None, 1, 5, 16, 128]) if call == "cached" else None
-    if backend.name == "hopper" and page_size:
-        page_size, lacking = 8 * page_size, lacking | {"padding"}
     traits = " ".join(trait for trait in traits if trait not in lacking)
     dims = (random.choice([520, 576]), 512) if "latent" in traits else (dims[0], random.choice(dims))
     return Family(call, backend.name, random.choice(dtypes), dims, traits, page_size)

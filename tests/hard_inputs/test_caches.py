@@ -38,7 +38,7 @@ def test_one_key_past_a_tile_edge_for_any_split_count(backend):
     """https://github.com/Dao-AILab/flash-attention/issues/1076"""
     q, k, v = (GuardBands().place(torch.rand_like(x)) for x in backend.qkv(1, 257, heads=1, dim=32))
     check_dense(backend, q, k, v)
-    for splits in (None, 1, 2, 3, 64) if backend.takes("splits") else (None,):
+    for splits in (None, 1, 2, 3, 64):
         check_cached(backend, q, k, v, 257, splits=splits)
 
 

@@ -85,7 +85,7 @@ def test_more_than_65535_heads_or_sequences(backend, call):
         qkv = backend.packed_qkv(sum(lengths), heads=1, dim=16, dtype=torch.float16)
         check_packed(backend, *qkv, backend.offsets(lengths))
     else:
-        splits = 2 if backend.takes("splits") else None
+        splits = 2
         qkv = backend.qkv(1, 20, batch=count, heads=1, dim=16, dtype=torch.float16)
         check_cached(backend, *qkv, backend.indices(torch.randint(21, (count,))), splits=splits)
 

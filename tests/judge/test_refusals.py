@@ -33,6 +33,12 @@ def _cached(backend, *, page_size=None, padded=False, packed=False, convert=None
     return functools.partial(tilewise.cached_attention, q, *caches, backend.indices([20]), **options)
 
 
+def _latent(backend, **tensors):
+    q, cache, _ = backend.qkv(1, 48, kv_heads=1, dim=576)
+    options = {name: x.to(backend.device) for name, x in tensors.items()}
+    return functools.partial(tilewise.cached_attention, q, cache, cache[..., :512], 20, **options)
+
+
 # Each call, and its features. Those without any lie just inside a limit.
 CALLS = {
     "fp16": (_dense, {"dtype": torch.float16}, []),
@@ -50,13 +56,16 @@ CALLS = {
     "fp8 and mask": (_dense, {"convert": E4M3, "pairs": {"mask": torch.bool}}, ["fp8", "fp8 with a mask or a bias"]),
     "fp8 cache": (_cached, {"convert": E4M3}, ["fp8 cache"]),
     "pages of 8": (_cached, {"page_size": 8}, []),
-    "pages of 3": (_cached, {"page_size": 3}, ["pages off a multiple of 8"]),
+    "pages of 3": (_cached, {"page_size": 3}, []),
     "left_padding": (_cached, {"padded": True}, []),
-    "pages with left_padding": (_cached, {"page_size": 16, "padded": True}, ["pages with left_padding"]),
-    "latent keys": (_cached, {"dims": (576, 512)}, ["latent keys"]),
+    "pages with left_padding": (_cached, {"page_size": 16, "padded": True}, []),
+    "wide keys": (_cached, {"dims": (576, 512)}, ["wide keys apart from their values"]),
+    "latent keys": (_latent, {}, []),
+    "latent keys with indices": (_latent, {"indices": torch.zeros(1, 1, 1, 2, dtype=torch.int32)}, []),
+    "latent keys with alibi": (_latent, {"alibi_slopes": torch.ones(2)}, ["latent keys with alibi or token scales"]),
     "indices": (_cached, {"lists": {"indices": [[[[3, 7]]]]}}, ["indices"]),
-    "parents": (_cached, {"lists": {"parents": [[-1]]}}, ["parents"]),
-    "splits": (_cached, {"splits": 2}, ["splits"]),
+    "parents": (_cached, {"lists": {"parents": [[-1]]}}, []),
+    "splits": (_cached, {"splits": 2}, []),
     "packed splits": (_cached, {"splits": 2, "packed": True}, []),
 }
 

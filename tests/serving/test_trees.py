@@ -19,7 +19,7 @@ def random_tree(drafts, seed=0):
 def test_a_window_is_measured_from_a_drafts_depth(backend):
     """https://github.com/sgl-project/sglang/pull/39287"""
     q, k, v = backend.qkv(7, 207, heads=1, dim=16, dtype=torch.float16)
-    v = torch.arange(207, device=backend.device).half()[:, None].expand_as(v)
+    v = torch.arange(207, device=backend.device).half()[:, None].expand_as(v).contiguous()
     out = backend.cached_attention(0 * q, k, v, 207, parents=backend.indices([[-1, 0, 0, 0, 1, 1, 4]]), window=(4, 0))
     wanted = torch.tensor([198, 199, 199.2, 199.4, 200.4, 200.6, 202]).half()
     assert out[0, 0, :, 0].tolist() == wanted.tolist()
@@ -66,7 +66,6 @@ def test_pages_behind_the_window_may_hold_nan(backend):
 
 @pytest.mark.gpu
 def test_one_graph_serves_any_tree(backend):
-    backend.require("parents")
     (q, k, v), parents, lengths = backend.qkv(32, 500), backend.indices([random_tree(32)]), backend.indices([500])
     graph, out = captured(lambda: backend.cached_attention(q, k, v, lengths, parents=parents))
     parents.copy_(backend.indices([random_tree(32, seed=1)]))

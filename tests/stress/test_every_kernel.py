@@ -41,10 +41,10 @@ def _packed(**options):
     return "varlen_attention", (q, k, v, q), offsets | options
 
 
-def _cached(page_size=None):
+def _cached(page_size=None, dtype=torch.float16):
     """One sequence decodes, and the last fills its cache to the last slot."""
     (q, k, v), lengths = HOST.packed_qkv(42, **SIZES), [600, 0, 599]
-    caches = [filled_cache(HOST, lengths, 640, heads=1, dtype=torch.float16) for _ in range(2)]
+    caches = [filled_cache(HOST, lengths, 640, heads=1, dtype=dtype) for _ in range(2)]
     options = {"cache_lengths": HOST.indices(lengths), "q_offsets": HOST.offsets([1, 0, 41]), "splits": 3}
     if page_size:
         *caches, options["block_table"] = paged(*caches, page_size)
@@ -59,6 +59,12 @@ def _chosen():
 def _latent_drafts():
     q, cache, _ = HOST.qkv(5, 203, dim=576, **SIZES)
     options = {"cache_lengths": 203, "parents": HOST.indices([[-1, 0, 9, 1, -7]])}
+    return "cached_attention", (q, cache, cache[..., :512]), options
+
+
+def _latent_chosen(dtype=torch.float16):
+    (q, cache, _), indices = HOST.qkv(2, 203, dim=576, **SIZES), torch.randint(-9, 212, (1, 1, 2, 300))
+    options, cache = {"cache_lengths": 203, "indices": indices.int()}, cache.to(dtype)
     return "cached_attention", (q, cache, cache[..., :512]), options
 
 
@@ -83,13 +89,28 @@ SHORT, QUANTIZE, BIAS = "sm90.forward.short.short", "portable.quantize.quantize"
 FORWARD, KEYS, QUERIES = "{forward}.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
 LISTS, WRITE = "shared.listing.list", "portable.write.write"
 SPREAD, SURVEY, CAPTURED = "shared.kinds.spread", "shared.kinds.survey", "portable.backward.extras.captured"
-DECODE = ["portable.decode.decode", "portable.decode.merge", "portable.append.append", TABLE, FORWARD]
+APPEND = "portable.append.append"
+CACHED = [APPEND, "{step}", "{grouped}", "{merge}"]
 MODULES = {
-    "triton": {"forward": "portable.forward"} | dict.fromkeys(["key_sweep", "query_sweep"], "portable.backward.sweeps"),
+    "triton": {
+        "forward": "portable.forward",
+        "key_sweep": "portable.backward.sweeps",
+        "query_sweep": "portable.backward.sweeps",
+        "step": TABLE,
+        "grouped": "portable.decode.decode",
+        "latent": "portable.decode.decode",
+        "chosen": "portable.chosen.chosen",
+        "merge": "portable.decode.merge",
+    },
     "hopper": {
         "forward": "sm90.forward.persistent",
         "key_sweep": "sm90.backward.key_sweep",
         "query_sweep": "sm90.backward.query_sweep",
+        "step": "shared.cutting.cutting",
+        "grouped": "sm90.serving.grouped.grouped",
+        "latent": "sm90.serving.latent.latent",
+        "chosen": "sm90.serving.latent.latent",
+        "merge": "shared.merging.merging",
     },
 }
 
@@ -104,10 +125,13 @@ STEPS = {
     "flex": (_flex, [], [SPREAD, LISTS, FORWARD, KEYS, CAPTURED]),
     "packed": (_packed, [], [TABLE, FORWARD, KEYS]),
     "packed deterministic": (functools.partial(_packed, deterministic=True), [], [TABLE, FORWARD, KEYS, QUERIES]),
-    "cached": (_cached, [], DECODE),
-    "paged": (functools.partial(_cached, 16), [], DECODE),
+    "cached": (_cached, [], CACHED),
+    "paged": (functools.partial(_cached, 16), [], CACHED),
+    "fp8 pages": (functools.partial(_cached, 5, E4M3), ["fp8 cache"], CACHED),
     "chosen": (_chosen, ["indices"], ["portable.chosen.chosen", "portable.backward.chosen.chosen_gradients"]),
-    "latent drafts": (_latent_drafts, ["parents"], ["shared.trees.levels", "portable.decode.decode"]),
+    "latent drafts": (_latent_drafts, [], ["shared.trees.levels", "{latent}"]),
+    "latent chosen": (_latent_chosen, [], ["{chosen}"]),
+    "fp8 latent chosen": (functools.partial(_latent_chosen, E4M3), ["fp8 cache"], ["{chosen}"]),
     "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),
 }
 
@@ -134,6 +158,8 @@ def launched(monkeypatch):
 def _run(backend, call, arguments, options):
     arguments, options = tree_map_only(torch.Tensor, lambda x: x.to(backend.device, copy=True), (arguments, options))
     function = functools.partial(_flex_attention, backend) if call == "flex_attention" else getattr(backend, call)
+    if call == "cached_attention" and arguments[1].shape[3] > 512:
+        arguments = (*arguments[:2], arguments[1][..., :512])
     call = functools.partial(function, **options.pop("new", {}))
     return {name: x.cpu().float() for name, x in results_of(call, *arguments, **options).items()}
 

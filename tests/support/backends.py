@@ -30,17 +30,13 @@ REFUSED = {
         "head dim over 256",
         "unaligned",
         "fp8 with a mask or a bias",
-        "fp8 cache",
-        "pages off a multiple of 8",
-        "pages with left_padding",
-        "latent keys",
         "indices",
-        "parents",
-        "splits",  # Unless the queries are packed.
+        "wide keys apart from their values",
+        "latent keys with alibi or token scales",
     },
 }
-# "fp8" and "gpu" depend on the machine.
-_FEATURES = set().union(*REFUSED.values(), {"fp8", "gpu"})
+# The last three depend on the machine. Latent keys with indices count as having none of these.
+_FEATURES = set().union(*REFUSED.values(), {"fp8", "fp8 cache", "gpu"})
 
 
 @dataclass(frozen=True)
@@ -109,26 +105,24 @@ class Backend:
         self._skip_if_dense_only()
         return tilewise.varlen_attention(*arguments, **options, backend=self.name)
 
-    def cached_attention(self, q, k_cache, *arguments, **options):
+    def cached_attention(self, q, k_cache, v_cache, *arguments, **options):
         self._skip_if_dense_only()
         try:
-            return tilewise.cached_attention(q, k_cache, *arguments, **options, backend=self.name)
+            return tilewise.cached_attention(q, k_cache, v_cache, *arguments, **options, backend=self.name)
         except ValueError as error:
             if "cannot run this call" in str(error):
-                self.require(*_cache_features(k_cache, options))
+                self.require(*_cache_features(k_cache, v_cache, options))
             raise
 
 
-def _cache_features(k_cache, options):
+def _cache_features(k_cache, v_cache, options):
     """What a backend may refuse a cache for, so that a test of many caches need not say it for each."""
-    paged = options.get("block_table") is not None
+    wide, by_token = k_cache.shape[3] > 512, getattr(options.get("k_scale"), "ndim", 0) > 2
     present = {
         "fp8 cache": k_cache.dtype in FP8_DTYPES,
-        "latent keys": k_cache.shape[3] > 512,
-        "indices": options.get("indices") is not None,
-        "parents": options.get("parents") is not None,
-        "pages off a multiple of 8": paged and k_cache.shape[2] % 8,
-        "pages with left_padding": paged and options.get("left_padding") is not None,
+        "indices": not wide and options.get("indices") is not None,
+        "wide keys apart from their values": wide and k_cache.stride() != v_cache.stride(),
+        "latent keys with alibi or token scales": wide and (by_token or "alibi_slopes" in options),
     }
     return [feature for feature, found in present.items() if found]
 

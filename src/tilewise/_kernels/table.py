@@ -94,6 +94,7 @@ def _hopper() -> Backend:
 
 
 def _hopper_serving() -> list[Kernel]:
+    from tilewise._kernels.portable.backward.chosen import plan_chosen_gradients
     from tilewise._kernels.portable.chosen import plan_chosen
     from tilewise._kernels.portable.decode import has_few_queries, plan_decode
     from tilewise._kernels.portable.forward import plan_prefill
@@ -113,7 +114,8 @@ def _hopper_serving() -> list[Kernel]:
     grouped = Kernel("forward", 5, _SERVING, forward_by(plan_grouped), grouped_summary, fit.is_grouped)
     grouped = grouped._replace(objection=fit.grouped_objection)
     preferred = grouped._replace(rank=0, suits=fit.is_faster_grouped)
-    return [latent._replace(objection=fit.latent_objection), preferred, grouped]
+    gradients = Kernel("backward", 0, _CHOSEN - {"deterministic"}, plan_chosen_gradients, suits=_has_indices)
+    return [latent._replace(objection=fit.latent_objection), preferred, grouped, gradients]
 
 
 def _triton() -> Backend:
