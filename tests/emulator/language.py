@@ -60,7 +60,6 @@ gl = SimpleNamespace(
     max=_on_values(np.fmax.reduce),
     maximum=_on_values(np.fmax),
     minimum=_on_values(np.fmin),
-    multiple_of=lambda x, multiple: x,
     num_programs=lambda axis: Value(current.program.count),
     program_id=lambda axis: Value(current.program.index),
     sqrt_rn=_on_values(np.sqrt),

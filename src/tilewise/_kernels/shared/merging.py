@@ -73,7 +73,7 @@ def _merged(
     out, row_max, row_sum = tl.zeros(columns.shape, tl.float32), tl.full([], LOWEST, tl.float32), 0.0
     for first in range(0, parts, _PARTS_AT_ONCE):
         part = first + tl.arange(0, _PARTS_AT_ONCE)
-        starts, real = tl.multiple_of(partial_rows(outputs, first_slot + part, row, WIDTH), 16), part < parts
+        starts, real = partial_rows(outputs, first_slot + part, row), part < parts
         outs = tl.load(starts[:, None] + columns[None, :], real[:, None], 0.0)
         maxima, sums = tl.load(starts + WIDTH, real, LOWEST), tl.load(starts + WIDTH + 1, real, 0.0)
         new_max = tl.maximum(row_max, tl.max(maxima))

@@ -13,7 +13,7 @@ import triton.language as tl
 from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.integers import quotient
 from tilewise._kernels.shared.statistics import Stats
-from tilewise._kernels.shared.views import View
+from tilewise._kernels.shared.views import View, address
 from tilewise._kernels.shared.walks import Walk
 
 FIELDS = tl.constexpr(16)
@@ -42,8 +42,7 @@ class Piece(NamedTuple):
 class Outputs(NamedTuple):
     out: View
     stats: Stats
-    partials: Any
-    rows_per_slot: Any
+    partials: View
 
 
 class PackedRows(NamedTuple):
@@ -89,6 +88,6 @@ def packed_rows(piece: Piece, numbers: tl.tensor, shape: Shape) -> PackedRows:
 
 
 @triton.jit
-def partial_rows(outputs: Outputs, slot: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def partial_rows(outputs: Outputs, slot: tl.tensor, number: tl.tensor) -> tl.tensor:
     """Where these rows of a part start."""
-    return outputs.partials + (slot.to(tl.int64) * outputs.rows_per_slot + number) * (WIDTH + ROW_EXTRA)
+    return address(outputs.partials, slot, 0, number)

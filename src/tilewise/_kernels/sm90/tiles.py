@@ -220,11 +220,11 @@ def _common(problem: Problem, tensors: Tensors, masks: MaskTraits, least_width: 
     fields = traits_of(problem, tensors, masks) | {"windowed": problem.left != UNLIMITED or problem.chunk is not None}
     for name, dim, least in (("qk", problem.qk_dim, 32 // tensors.q.element_size()), ("v", problem.v_dim, 16)):
         width = padded(dim, least_width)
-        first, rest = _pieces(dim, width, least)
+        first, rest = dim_pieces(dim, width, least)
         fields |= {f"{name}_dim": dim, f"{name}_width": width, f"{name}_first": first, f"{name}_rest": rest}
     return fields
 
 
-def _pieces(dim: int, width: int, least: int) -> tuple[int, int]:
+def dim_pieces(dim: int, width: int, least: int) -> tuple[int, int]:
     half = width // 2
     return (half, padded(dim - half, least)) if half >= 64 and half < dim <= 3 * half // 2 else (width, 0)

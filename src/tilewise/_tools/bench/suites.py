@@ -13,7 +13,7 @@ from tilewise._tools.bench.workloads import LATENT_DIM, LATENT_V_DIM, MAX_DECODE
 
 _TRITON = "tilewise-triton"
 _FASTEST = ("cudnn", "cudnn-cute", "fa3", "fa4")
-_VLLM = ("vllm-fa3", "vllm-fa3-scheduled")
+_SERVERS = ("tilewise-scheduled", "vllm-fa3", "vllm-fa3-scheduled")
 _HEADLINE = ((4, 32, 4096, 64), (2, 16, 8192, 128), (1, 8, 16384, 256))
 # The FlashAttention-3 paper's approximate TFLOP/s for these shapes, in fp16 on an H100.
 _PAPER = (420.0, 602.0, 642.0)
@@ -206,15 +206,15 @@ def _serving() -> Iterator[Case]:
     chunk = _engine_step((2048,), (16384,))
     one_user = _engine_step((1,), (8192,))
     for step in (decode, one_long, drafts, mixed, chunk, one_user):
-        yield Case(step, _VLLM)
+        yield Case(step, _SERVERS)
     for step in (decode, chunk):
-        yield Case(replace(step, page_size=1), _VLLM)
+        yield Case(replace(step, page_size=1), _SERVERS)
     for step in (decode, mixed, chunk):
-        yield Case(replace(step, fp8_cache=True), _VLLM)
+        yield Case(replace(step, fp8_cache=True), _SERVERS)
 
     chain = _cache(32, 32, 8, 4096, 128, queries=32)
     for workload in (_cache(64, 64, 4, 4096, 128, queries=8), chain):
-        yield Case(workload, ("fa3", *_VLLM))
+        yield Case(workload, ("fa3", *_SERVERS))
     yield Case(replace(chain, tree=True), (), chain)
 
 
@@ -233,7 +233,7 @@ def _latent() -> Iterator[Case]:
         Workload(1, 128, 1, 4096, 32768, LATENT_DIM, LATENT_V_DIM, causal=False, top_k=2048),
         cached(128, 128, 2, 8192, causal=False, top_k=2048, fp8_cache=True),
     ):
-        yield Case(workload, ("flashmla",))
+        yield Case(workload, ("tilewise-scheduled", "flashmla") if workload.call == "cached" else ("flashmla",))
 
 
 def _fp8() -> Iterator[Case]:

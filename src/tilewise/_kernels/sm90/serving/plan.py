@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._kernels.shared.buffers import outline_of, plan_buffer
+from tilewise._kernels.shared.buffers import outline_of, plan_memory_for
 from tilewise._kernels.shared.cutting import plan_cutting, room_for
 from tilewise._kernels.shared.extents import shape_of
 from tilewise._kernels.shared.launch import Launch
@@ -57,16 +57,17 @@ def _plan_step(
     tiling = tiling_of(problem, tensors, config)
     room = room_for(problem, tensors, tiling)
     table_for, merge = plan_cutting(problem, tensors, tiling, room), plan_merging(problem, room, config.v_width)
-    floats = room.slots * room.rows_per_slot * (config.v_width + ROW_EXTRA.value)
-    new_partials, programs = plan_buffer([floats], torch.float32, problem.device), min(room.entries, room.processors)
+    parts = torch.empty(room.slots, 1, room.rows_per_slot, config.v_width + ROW_EXTRA.value, device="meta").float()
+    new_partials, programs = plan_memory_for(parts, problem.device), min(room.entries, room.processors)
+    part_strides = strides_of(parts)
     q_strides, out_strides = strides_of(tensors.q), strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
     shape, make_rule, levels = shape_of(problem), plan_rule(problem, tensors), plan_levels(problem, tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
         step, rule = Step(levels=levels(tensors), table=table_for(tensors), shape=shape), make_rule(tensors)
-        outputs = Outputs(View(out, *out_strides), stats, new_partials() if floats else stats.base, room.rows_per_slot)
+        outputs = Outputs(View(out, *out_strides), stats, View(new_partials(), *part_strides))
         launch(programs, step, View(tensors.q, *q_strides), *inputs(tensors), outputs, rule, config)
-        if floats:
+        if room.slots:
             merge(step.table, outputs, rule.sinks)
 
     return fill

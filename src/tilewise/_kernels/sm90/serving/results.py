@@ -32,7 +32,7 @@ def close_piece(
         factors, row_max, row_sum = close_rows(row_max, row_sum, sink)
         store_stats(outputs.stats, row_index(shape, piece.span, rows.head, rows.query), rows.real, row_max, row_sum)
     else:
-        ends = partial_rows(outputs, piece.slot, rows.number, config.v_width) + config.v_width
+        ends = partial_rows(outputs, piece.slot, rows.number) + config.v_width
         gl.store(ends, row_max, rows.real)
         gl.store(ends + 1, row_sum, rows.real)
         factors = gl.zeros_like(row_max) + 1.0
@@ -57,7 +57,7 @@ def store_output(
             x = in_runs_of_8((out[index] * per_row(factors, out[index])).to(outputs.out.base.dtype.element_ty))
             _store(starts, rows.real, x, FIRST_COLUMN + index * out[0].shape[1], config.v_dim)
     else:
-        starts_of_part = gl.multiple_of(partial_rows(outputs, piece.slot, rows.number, config.v_width), 16)
+        starts_of_part = partial_rows(outputs, piece.slot, rows.number)
         for index in gl.static_range(len(out)):
             part = out[index] * per_row(factors, out[index])
             _store(starts_of_part, rows.real, part, FIRST_COLUMN + index * out[0].shape[1], config.v_width)

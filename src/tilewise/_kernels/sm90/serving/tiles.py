@@ -7,7 +7,7 @@ import torch
 
 from tilewise._kernels.shared.cutting import Tiling
 from tilewise._kernels.shared.integers import padded, table_width
-from tilewise._kernels.sm90.tiles import _pieces
+from tilewise._kernels.sm90.tiles import dim_pieces
 from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors, token_scales
 
 # How far a score may lie above its row's maximum, in base 2. Weights then stay far below the largest float16.
@@ -91,8 +91,8 @@ def grouped_config(problem: Problem, tensors: Tensors) -> GroupedConfig:
         problem, tensors, (GROUPED_SCALED if scaled else GROUPED_FP8 if staged else GROUPED)[table_width(problem)]
     )
     qk_width = padded(problem.qk_dim, 64)
-    qk_first, qk_rest = _pieces(problem.qk_dim, qk_width, 16)
-    v_first, v_rest = _pieces(problem.v_dim, fields["v_width"], 16)
+    qk_first, qk_rest = dim_pieces(problem.qk_dim, qk_width, 16)
+    v_first, v_rest = dim_pieces(problem.v_dim, fields["v_width"], 16)
     fields["queries_in_registers"] &= not qk_rest
     return GroupedConfig(
         **fields,

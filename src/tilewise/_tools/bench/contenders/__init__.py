@@ -67,6 +67,7 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender(OURS, OURS, ours.default, compiles=True, serves=True),
+        Contender(f"{OURS}-scheduled", f"{OURS}, shared schedule", ours.scheduled, compiles=True, serves=True),
         _variant("triton", "portable kernel", ours.default, backend="triton"),
         _variant("deterministic", "deterministic", ours.default, deterministic=True),
         _variant("paged", "pages of 16", ours.paged, page_size=16),

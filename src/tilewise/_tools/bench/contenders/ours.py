@@ -1,5 +1,6 @@
 """tilewise, as a user would call it, and its variants."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -30,6 +31,18 @@ def default(inputs: Inputs, **options: Any) -> Call:
         (q, q_scale), (k, k_scale), (v, v_scale) = inputs.fp8
         return _dense(inputs, (q, k, v), True, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, **options)
     return _dense(inputs, tensors, False, **options)
+
+
+def scheduled(inputs: Inputs) -> Call:
+    """The calls of one graph share a schedule, as a step's layers do. The first of them makes it, and that is timed."""
+    refuse_if(inputs.workload.call != "cached", "it needs a cache")
+    call, schedule = default(inputs), tilewise.SharedSchedule()
+
+    def attend(*tensors: Tensor) -> Tensor:
+        with schedule:
+            return call.function(*tensors)
+
+    return dataclasses.replace(call, function=attend)
 
 
 def built_in_causal(inputs: Inputs) -> Call:
