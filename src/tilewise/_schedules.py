@@ -17,7 +17,7 @@ class SharedSchedule:
     """A context in which `cached_attention` divides a step's work once, and later calls of the same sizes reuse that.
 
     Make a new one for each step, and for each capture of a CUDA graph. It may be entered many times. Between those
-    calls, the values in `cache_lengths`, `q_offsets`, `cache_rows` and `left_padding` must not change.
+    calls, the values in `cache_lengths`, `q_offsets`, `cache_rows`, `left_padding` and `parents` must not change.
     """
 
     def __init__(self) -> None:

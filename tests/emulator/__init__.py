@@ -22,7 +22,7 @@ from tests.emulator.values import Pointer, Value
 from tilewise import _dispatch
 from tilewise._kernels.gluon.descriptors import Descriptor
 from tilewise._kernels.portable import decode
-from tilewise._kernels.shared import cutting, gpu, merging
+from tilewise._kernels.shared import gpu, merging, trees
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.views import Stride
 
@@ -52,7 +52,7 @@ def emulated_hopper():
         mock.patch.object(Launch, "_first_call", launch),
         mock.patch.object(_dispatch, "_plans", {}),
         mock.patch.multiple(decode, **_NO_EARLY_LAUNCH),
-        mock.patch.multiple(cutting, **_NO_EARLY_LAUNCH),
+        mock.patch.multiple(trees, **_NO_EARLY_LAUNCH),
         mock.patch.multiple(merging, **_NO_EARLY_LAUNCH),
     ):
         yield

@@ -106,7 +106,7 @@ MODULES = {
         "forward": "sm90.forward.persistent",
         "key_sweep": "sm90.backward.key_sweep",
         "query_sweep": "sm90.backward.query_sweep",
-        "step": "shared.cutting.cutting",
+        "step": "sm90.serving.cutting.cutting",
         "grouped": "sm90.serving.grouped.grouped",
         "latent": "sm90.serving.latent.latent",
         "chosen": "sm90.serving.latent.latent",

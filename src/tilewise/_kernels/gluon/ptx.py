@@ -53,6 +53,12 @@ def tanh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    """In one instruction, for a normal number. Gluon's division takes seven."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
 def zero_below(x: gl.tensor, number: gl.tensor, threshold: gl.tensor) -> gl.tensor:
     """x, or 0 where the number is below the threshold. From `where`, ptxas makes all tests first, and packs them."""
     PTX: gl.constexpr = "{.reg .pred below; setp.lt.s32 below, $2, $3; selp.f32 $0, 0f00000000, $1, below;}"

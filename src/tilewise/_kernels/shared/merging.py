@@ -1,4 +1,4 @@
-"""Joins the parts of the units that `cutting.py` has split, by their maxima."""
+"""Joins the parts of the units that a step's schedule has split, by their maxima."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewise._kernels.shared import pieces
-from tilewise._kernels.shared.cutting import Room
 from tilewise._kernels.shared.extents import Shape, shape_of
+from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.pieces import Outputs, packed_rows, partial_rows, read_piece
 from tilewise._kernels.shared.rule import in_base_2
@@ -32,12 +32,12 @@ class Merging:
     columns: int
 
 
-def plan_merging(problem: Problem, room: Room, v_width: int) -> Callable[[Tensor, Outputs, View | None], None]:
+def plan_merging(problem: Problem, entries: int, v_width: int) -> Callable[[Tensor, Outputs, View | None], None]:
     merging = Merging(problem.packed, problem.v_dim, v_width, min(v_width, _MOST_COLUMNS))
     launch, shape = Launch(merging_kernel, problem.device, num_warps=1, launch_pdl=True), shape_of(problem)
     rows = (1 if problem.packed else problem.sequences) * problem.heads * problem.q_length
-    programs = min(rows * v_width // merging.columns, _PROGRAMS_PER_PROCESSOR * room.processors)
-    return lambda table, outputs, sinks: launch(programs, table, room.entries, outputs, shape, sinks, merging)
+    programs = min(rows * v_width // merging.columns, _PROGRAMS_PER_PROCESSOR * required_gpu(problem.device).processors)
+    return lambda table, outputs, sinks: launch(programs, table, entries, outputs, shape, sinks, merging)
 
 
 @triton.jit

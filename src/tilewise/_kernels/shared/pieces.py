@@ -1,4 +1,4 @@
-"""The table of a step's pieces, as the kernels that read it see it. `cutting.py` writes it.
+"""The table of a step's pieces, as the kernels that read it see it. `sm90/serving/cutting.py` writes it.
 
 The heads that share a key head are packed into rows: a sequence's row r is its query r // group, in head r % group. A
 unit is a tile of those rows, and a piece is a unit with a run of its key blocks. The table has a header, an entry for
@@ -62,11 +62,9 @@ def write_pieces(table: tl.tensor, places: tl.tensor, piece: Piece, wanted: tl.t
         walk.start, walk.whole_start, walk.whole_stop, walk.stop,
         span.q_start, span.kv_row, span.k_start, span.k_length, span.diagonal, span.skipped,
     )  # fmt: skip
-    field = tl.arange(0, FIELDS)[None, :]
-    entries = tl.zeros([places.shape[0], FIELDS], tl.int32)
+    entries = table + (places + 1).to(tl.int64) * FIELDS
     for index in tl.static_range(FIELDS):
-        entries = tl.where(field == index, members[index][:, None], entries)
-    tl.store(table + (places[:, None] + 1).to(tl.int64) * FIELDS + field, entries, wanted[:, None])
+        tl.store(entries + index, members[index], wanted)
 
 
 @triton.jit

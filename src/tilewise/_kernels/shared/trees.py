@@ -4,11 +4,13 @@ A draft whose parent is no earlier draft is a root, so every path ends, whatever
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.extents import Span
@@ -21,24 +23,35 @@ from tilewise._problem import Problem, Tensors
 _AT_ONCE = tl.constexpr(128)
 
 
-def plan_levels(problem: Problem, tensors: Tensors) -> Callable[[Tensors], Tensor | None]:
+@dataclass(frozen=True)
+class Order:
+    """Whether the kernel `overlaps` the launches before and after it, which takes sm_90."""
+
+    overlaps: bool
+
+
+def plan_levels(problem: Problem, tensors: Tensors, overlaps: bool = False) -> Callable[[Tensors], Tensor | None]:
     """(sequences, drafts, drafts). Row i has the depth of i and of each of its ancestors, and -1 for other drafts."""
     if tensors.parents is None:
         return lambda tensors: None
-    launch, strides, drafts = Launch(levels_kernel, problem.device), plain_strides_of(tensors.parents), problem.q_length
+    launch, order = Launch(levels_kernel, problem.device, num_warps=1, launch_pdl=overlaps), Order(overlaps)
+    strides, drafts = plain_strides_of(tensors.parents), problem.q_length
     new_levels = plan_buffer([problem.sequences, drafts, drafts], torch.int16, problem.device)
 
     def run(tensors: Tensors) -> Tensor:
         levels = new_levels()
-        launch(problem.sequences * drafts, levels, View(tensors.parents, *strides), drafts)
+        launch(problem.sequences * drafts, levels, View(tensors.parents, *strides), drafts, order)
         return levels
 
     return run
 
 
 @triton.jit
-def levels_kernel(levels: tl.tensor, parents: View, drafts: tl.tensor) -> None:
+def levels_kernel(levels: tl.tensor, parents: View, drafts: tl.tensor, order: tl.constexpr) -> None:
     """One program for each draft."""
+    if order.overlaps:
+        gdc_wait()
+        gdc_launch_dependents()
     sequence, draft = tl.program_id(0) // drafts, tl.program_id(0) % drafts
     depth = depth_of(parents, sequence, draft)
     for first in range(0, drafts, _AT_ONCE):

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from tilewise._kernels.shared.buffers import outline_of, plan_memory_for
-from tilewise._kernels.shared.cutting import plan_cutting, room_for
-from tilewise._kernels.shared.extents import shape_of
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.merging import plan_merging
 from tilewise._kernels.shared.pieces import ROW_EXTRA, Outputs
 from tilewise._kernels.shared.rule import plan_rule
 from tilewise._kernels.shared.sources import plan_indices, plan_key_source, plan_second_queries
 from tilewise._kernels.shared.statistics import Fill, Stats
-from tilewise._kernels.shared.trees import plan_levels
 from tilewise._kernels.shared.views import View, strides_of
-from tilewise._kernels.sm90.serving.dealing import Step
 from tilewise._kernels.sm90.serving.grouped import grouped_kernel
 from tilewise._kernels.sm90.serving.latent import latent_kernel
+from tilewise._kernels.sm90.serving.room import room_for
+from tilewise._kernels.sm90.serving.schedule import plan_schedule
 from tilewise._kernels.sm90.serving.tiles import Config, grouped_config, latent_config, tiling_of
 from tilewise._kernels.sm90.tiles import REGISTERS
 from tilewise._problem import Problem, Tensors
@@ -56,15 +54,15 @@ def _plan_step(
 ) -> Fill:
     tiling = tiling_of(problem, tensors, config)
     room = room_for(problem, tensors, tiling)
-    table_for, merge = plan_cutting(problem, tensors, tiling, room), plan_merging(problem, room, config.v_width)
+    step_for, merge = plan_schedule(problem, tensors, tiling, room), plan_merging(problem, room.entries, config.v_width)
     parts = torch.empty(room.slots, 1, room.rows_per_slot, config.v_width + ROW_EXTRA.value, device="meta").float()
     new_partials, programs = plan_memory_for(parts, problem.device), min(room.entries, room.processors)
     part_strides = strides_of(parts)
     q_strides, out_strides = strides_of(tensors.q), strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
-    shape, make_rule, levels = shape_of(problem), plan_rule(problem, tensors), plan_levels(problem, tensors)
+    make_rule = plan_rule(problem, tensors)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
-        step, rule = Step(levels=levels(tensors), table=table_for(tensors), shape=shape), make_rule(tensors)
+        step, rule = step_for(tensors), make_rule(tensors)
         outputs = Outputs(View(out, *out_strides), stats, View(new_partials(), *part_strides))
         launch(programs, step, View(tensors.q, *q_strides), *inputs(tensors), outputs, rule, config)
         if room.slots:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewise._kernels.shared.cutting import Tiling
 from tilewise._kernels.shared.integers import padded, table_width
+from tilewise._kernels.sm90.serving.room import Tiling
 from tilewise._kernels.sm90.tiles import dim_pieces
 from tilewise._problem import FP8_DTYPES, UNLIMITED, Problem, Tensors, token_scales
 
