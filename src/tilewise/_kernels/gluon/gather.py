@@ -11,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from tilewise._kernels.gluon.rings import Ring, await_empty, current, publish, slot_of, vectors
+from tilewise._kernels.gluon import ptx
+from tilewise._kernels.gluon.rings import Ring, await_empty, await_full, current, publish, slot_of, vectors
 from tilewise._kernels.shared.versions import copy_async, sync_partition
 from tilewise._kernels.shared.views import View
 
@@ -42,6 +43,21 @@ def copy_rows(
     if DIM < target.shape[1]:
         wanted &= columns < DIM
     copy_async(target, view.base + offsets + (FIRST + columns), wanted)
+
+
+@gluon.jit
+def prefetch_rows(view: View, offsets: gl.tensor, DIM: gl.constexpr, MODE: gl.constexpr) -> None:
+    """Two threads have each row."""
+    BYTES: gl.constexpr = view.base.dtype.element_ty.primitive_bitwidth // 8
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [2, 2], [0, 1])
+    offsets = gl.convert_layout(offsets, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    halves = gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
+    if MODE == 1:
+        ptx.prefetch_bulk(view.base + offsets + halves * (DIM // 2), gl.where(offsets + halves >= 0, DIM * BYTES // 2, 0))
+    else:
+        for first in gl.static_range(0, DIM, 256 // BYTES):
+            columns = first + halves * (128 // BYTES)
+            ptx.prefetch(view.base + offsets + columns, (offsets >= 0) & (columns < DIM))
 
 
 @gluon.jit
@@ -118,9 +134,12 @@ def widen(target: gl.shared_memory_descriptor, staging: Staging, step: gl.tensor
 
 
 @gluon.jit
-def publish_widened(ring: Ring) -> None:
-    fence_async_shared()
-    publish(ring)
+def await_widened(rings: gl.tuple, config: gl.constexpr) -> None:
+    """For those who multiply. In the loader, the fence would also wait for every copy that is on its way."""
+    if config.staged_blocks:
+        for index in gl.static_range(len(rings)):
+            await_full(rings[index])
+        fence_async_shared()
 
 
 @gluon.jit
@@ -128,4 +147,4 @@ def widen_into(ring: Ring, staging: Staging, step: gl.tensor, config: gl.constex
     await_oldest_stage(config)
     await_empty(ring)
     widen(current(ring), staging, step, config)
-    publish_widened(ring)
+    publish(ring)

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from tilewise._kernels.gluon import ptx
+from tilewise._kernels.gluon.gather import await_widened
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
 from tilewise._kernels.gluon.lazy_softmax import lazy_step
 from tilewise._kernels.gluon.rings import (
@@ -129,6 +130,7 @@ def _attend(
     sight = sight_of(piece, step, rule, units, blank(config.keys), GROUP * ROWS)
     last, out = ptx.uniform(piece.walk.stop) - 1, new_output(config.v_first, config.v_rest)
 
+    await_widened((rings.k,), config)
     pending = start_scores(query_tile, acquire(rings.k), config.qk_first, config.qk_rest)
     products = warpgroup_mma_wait(0, deps=[pending])
     release(rings.k)
@@ -138,6 +140,7 @@ def _attend(
     weights = as_operand(state.weights, out[0], rings.v.slots.dtype)
     for index in range(1, blocks):
         keys, values = moved(rings.k, index), moved(rings.v, index - 1)
+        await_widened((values, keys), config)
         pending = start_scores(query_tile, acquire(keys), config.qk_first, config.qk_rest)
         pending_out = start_output(weights, acquire(values), out)
         products = warpgroup_mma_wait(len(out), deps=[pending])
@@ -154,6 +157,7 @@ def _attend(
         weights = as_operand(state.weights, out[0], values.slots.dtype)
 
     values = moved(rings.v, blocks - 1)
+    await_widened((values,), config)
     pending_out = start_output(weights, acquire(values), out)
     if not config.queries_in_registers:
         release(queries)

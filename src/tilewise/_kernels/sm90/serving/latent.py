@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from tilewise._kernels.gluon import ptx
+from tilewise._kernels.gluon.gather import await_widened
 from tilewise._kernels.gluon.lazy_softmax import lazy_step
 from tilewise._kernels.gluon.rings import (
     Ring,
@@ -19,6 +20,7 @@ from tilewise._kernels.gluon.rings import (
     await_empty,
     await_full,
     current,
+    held,
     matrices,
     moved,
     new_ring,
@@ -85,7 +87,7 @@ def latent_kernel(
     blocks = Blocks(left, right, matrices(DTYPE, SLOTS, config.keys, ROTARY), present)
     corrections, closing = vectors(gl.float32, SLOTS, ROWS), new_ring(vectors(gl.float32, 1, ROWS), 1, 1, 2)
     handover = Handover(unreleased_ring(corrections, SLOTS, 1), unreleased_ring(corrections, SLOTS, 1), closing)
-    mailbox, left_queries = new_mailbox(3), matrices(DTYPE, 1, ROWS, HALF).index(0)
+    mailbox, left_queries = new_mailbox(3), unreleased_ring(matrices(DTYPE, 1, ROWS, HALF), 1, 1)
     ptx.await_earlier_kernels()
     gl.warp_specialize(
         [
@@ -100,10 +102,10 @@ def latent_kernel(
 
 
 @gluon.jit
-def _take_queries(blocks: Blocks, left_queries: gl.shared_memory_descriptor, config: gl.constexpr) -> tuple:
+def _take_queries(blocks: Blocks, left_queries: Ring, config: gl.constexpr) -> tuple:
     """The summers pass over these slots, so the scorer lets go of them for both."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(config.keys), 2)
-    left_queries.store(acquire(blocks.left).load(OPERAND))
+    current(left_queries).store(acquire(blocks.left).load(OPERAND))
     fence_async_shared()
     release(blocks.left)
     right, rotary = acquire(blocks.right).load(OPERAND), rotary_of(blocks).load(OPERAND)
@@ -117,6 +119,7 @@ def _take_queries(blocks: Blocks, left_queries: gl.shared_memory_descriptor, con
 def _start_scores(
     queries: gl.tuple, left_queries: gl.shared_memory_descriptor, blocks: Blocks, config: gl.constexpr
 ) -> gl.base_value:
+    await_widened((blocks.left,), config)
     right = acquire(blocks.right).permute([1, 0])
     pending = warpgroup_mma(queries[0], right, blank(config.keys), use_acc=False, is_async=True)
     pending = warpgroup_mma(queries[1], rotary_of(blocks).permute([1, 0]), pending, is_async=True)
@@ -128,7 +131,7 @@ def _scorer(
     step: Step,
     mailbox: Ring,
     blocks: Blocks,
-    left_queries: gl.shared_memory_descriptor,
+    left_queries: Ring,
     handover: Handover,
     outputs: Outputs,
     rule: Rule,
@@ -143,7 +146,7 @@ def _scorer(
         blocks = advanced(blocks, 1)
         row_max, lane_sums = before_any_block(blank(config.keys))
         for index in range(count):
-            pending = _start_scores(queries, left_queries, blocks, config)
+            pending = _start_scores(queries, held(left_queries, index), blocks, config)
             if config.staggers:
                 publish_if(moved(handover.right, to_left.turn - 1), index > 0)
             products = warpgroup_mma_wait(0, deps=[pending])

@@ -14,7 +14,7 @@ from tilewise._kernels.gluon.lookups import (
     offsets_of_keys,
     offsets_of_queries,
 )
-from tilewise._kernels.gluon.rings import Ring, alongside, await_empty, current, moved, slot_of
+from tilewise._kernels.gluon.rings import Ring, alongside, await_empty, current, moved, publish, slot_of
 from tilewise._kernels.shared.pieces import Piece, read_piece
 from tilewise._kernels.shared.sources import Indices, KeySource
 from tilewise._kernels.shared.views import View
@@ -115,6 +115,9 @@ def _copy_keys(
         _say_which_are_present(piece, lookup, blocks, config)
         await_empty(blocks.right)
         blocks = _copy(keys, offsets, offsets_of_keys(keys.rotary, lookup, finder, piece, config), blocks, config)
+        if config.prefetches and upcoming.block >= piece.walk.start:
+            offsets = offsets_of_keys(keys.front, upcoming, finder, piece, config)
+            gather.prefetch_rows(keys.front, offsets, 2 * HALF + (config.rotary_dim if config.first_rotary else 0), config.prefetches)
     return blocks
 
 
@@ -145,7 +148,7 @@ def _stage_and_widen(
             await_empty(blocks.right)
             gather.widen(rotary_of(blocks), stagings[2], index, config)
             gather.widen(current(blocks.right), stagings[1], index, config)
-            gather.publish_widened(blocks.right)
+            publish(blocks.right)
         if index < count:
             offsets = offsets_of_keys(keys.rotary, lookup, finder, piece, config)
             gather.stage_rows(stagings[2], index, keys.rotary, offsets, config.first_rotary, config.rotary_dim)

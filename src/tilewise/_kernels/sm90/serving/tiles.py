@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     loader_registers: int = 56
     queries_in_registers: bool = False
     staggers: bool = False
+    prefetches: int = 0
 
 
 # By the larger padded head dim.
@@ -52,6 +53,7 @@ class Config:
     loader_registers: int
     queries_in_registers: bool
     staggers: bool
+    prefetches: int
     packed: bool
     windowed: bool
     chosen: bool
