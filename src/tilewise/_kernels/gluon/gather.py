@@ -53,7 +53,9 @@ def prefetch_rows(view: View, offsets: gl.tensor, DIM: gl.constexpr, MODE: gl.co
     offsets = gl.convert_layout(offsets, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
     halves = gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
     if MODE == 1:
-        ptx.prefetch_bulk(view.base + offsets + halves * (DIM // 2), gl.where(offsets + halves >= 0, DIM * BYTES // 2, 0))
+        ptx.prefetch_bulk(
+            view.base + offsets + halves * (DIM // 2), gl.where(offsets + halves >= 0, DIM * BYTES // 2, 0)
+        )
     else:
         for first in gl.static_range(0, DIM, 256 // BYTES):
             columns = first + halves * (128 // BYTES)

@@ -92,6 +92,6 @@ def offsets_of(view: View, outer: gl.tensor, head: gl.tensor, row: gl.tensor, re
 
 
 @gluon.jit
-def offsets_of_queries(view: View, piece: Piece, shape: Shape, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-    rows = packed_rows(piece, FIRST + gl.arange(0, COUNT, one_each()), shape)
+def offsets_of_queries(view: View, piece: Piece, shape: Shape, first: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    rows = packed_rows(piece, first + gl.arange(0, COUNT, one_each()), shape)
     return offsets_of(view, piece.span.q_row, rows.head, piece.span.q_start + rows.query, rows.real)

@@ -113,7 +113,9 @@ def prefetch(pointers: gl.tensor, wanted: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_bulk(pointers: gl.tensor, wanted: gl.tensor) -> None:
-    PTX: gl.constexpr = "{.reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted cp.async.bulk.prefetch.L2.global [$1], $2;}"
+    PTX: gl.constexpr = (
+        "{.reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted cp.async.bulk.prefetch.L2.global [$1], $2;}"
+    )
     gl.inline_asm_elementwise(PTX, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, False, 1)
 
 

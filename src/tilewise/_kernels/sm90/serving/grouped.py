@@ -37,7 +37,7 @@ from tilewise._kernels.sm90.products import (
     start_scores,
 )
 from tilewise._kernels.sm90.serving.dealing import Step, first_hand, new_mailbox, next_hand
-from tilewise._kernels.sm90.serving.grouped_loader import Feeds, load_pieces
+from tilewise._kernels.sm90.serving.grouped_loader import Feeds, first_row_for, load_pieces
 from tilewise._kernels.sm90.serving.results import close_piece, store_output
 from tilewise._kernels.sm90.serving.scoring import score_block, sight_of
 
@@ -69,14 +69,13 @@ def _worker(step: Step, feeds: Feeds, outputs: Outputs, rule: Rule, GROUP: gl.co
     while hand.piece < hand.total:
         piece = read_piece(step.table, hand.piece, config.packed)
         blocks = ptx.uniform(block_count(piece.walk))
-        if GROUP == 0 or ptx.uniform(piece.rows) > ROWS:
-            out, state = _attend(piece, blocks, queries, rings, step, rule, GROUP, config)
+        first_row = first_row_for(hand, GROUP)
+        if first_row < ptx.uniform(piece.rows):
+            out, state = _attend(piece, first_row, blocks, queries, rings, step, rule, config)
             # Read again, so that it holds no registers meanwhile.
             piece = read_piece(step.table, hand.piece, config.packed)
-            factors = close_piece(
-                state.row_max, state.lane_sums, piece, outputs, step.shape, rule, GROUP * ROWS, config
-            )
-            store_output(out, factors, piece, outputs, step.shape, GROUP * ROWS, 0, config)
+            factors = close_piece(state.row_max, state.lane_sums, piece, outputs, step.shape, rule, first_row, config)
+            store_output(out, factors, piece, outputs, step.shape, first_row, 0, config)
             queries = moved(queries, 1)
         else:
             _pass_over(rings, blocks)
@@ -117,17 +116,17 @@ def _take_queries(queries: Ring, config: gl.constexpr) -> tuple:
 @gluon.jit
 def _attend(
     piece: Piece,
+    first_row: gl.tensor,
     blocks: gl.tensor,
     queries: Ring,
     rings: KeyRings,
     step: Step,
     rule: Rule,
-    GROUP: gl.constexpr,
     config: gl.constexpr,
 ) -> tuple:
     """From the last block down. Each block's product with V runs behind the next one's softmax."""
     query_tile, units = _take_queries(queries, config)
-    sight = sight_of(piece, step, rule, units, blank(config.keys), GROUP * ROWS)
+    sight = sight_of(piece, step, rule, units, blank(config.keys), first_row)
     last, out = ptx.uniform(piece.walk.stop) - 1, new_output(config.v_first, config.v_rest)
 
     await_widened((rings.k,), config)

@@ -22,7 +22,7 @@ from tilewise._kernels.shared.sources import KeySource
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.products import ROWS
-from tilewise._kernels.sm90.serving.dealing import Step, deal, first_hand
+from tilewise._kernels.sm90.serving.dealing import Hand, Step, deal, first_hand
 
 
 class Feeds(NamedTuple):
@@ -33,44 +33,62 @@ class Feeds(NamedTuple):
     rings: KeyRings
 
 
+class Queries(NamedTuple):
+    """Where they come from, their two `rings`, and the row of the piece with which each of those starts."""
+
+    view: View
+    rings: Any
+    first_rows: Any
+
+
+@gluon.jit
+def first_row_for(hand: Hand, GROUP: gl.constexpr) -> gl.tensor:
+    """The warpgroups swap halves with each piece. So if pieces have few rows, one starts while the other finishes."""
+    return ((hand.mailbox.turn + GROUP) & 1) * ROWS
+
+
 @gluon.jit
 def load_pieces(step: Step, q: View, source: KeySource, feeds: Feeds, config: gl.constexpr) -> None:
     finder, hand = Finder(step.shape, source.pages, None), first_hand(step, feeds.mailbox)
-    queries, rings = feeds.queries, feeds.rings
+    first, second, rings = feeds.queries[0], feeds.queries[1], feeds.rings
     if config.staged_blocks:
         k_staging = gather.new_staging(source.k, config.qk_width, config.k_groups, config)
         stagings = k_staging, gather.new_staging(source.v, config.v_width, config.v_groups, config)
     while hand.piece < hand.total:
         piece = read_piece(step.table, hand.piece, config.packed)
+        first_rows = first_row_for(hand, 0), first_row_for(hand, 1)
         if config.staged_blocks:
-            rings = _stage_and_widen(piece, finder, q, source, queries, rings, stagings, config)
+            rings = _stage_and_widen(
+                piece, finder, Queries(q, (first, second), first_rows), source, rings, stagings, config
+            )
         else:
-            rings = _copy(piece, finder, q, source, queries, rings, config)
-        queries = moved(queries[0], 1), moved(queries[1], (piece.rows > ROWS).to(gl.int32))
+            rings = _copy(piece, finder, Queries(q, (first, second), first_rows), source, rings, config)
+        first = moved(first, (first_rows[0] < piece.rows).to(gl.int32))
+        second = moved(second, (first_rows[1] < piece.rows).to(gl.int32))
         hand = deal(hand, step)
 
 
 @gluon.jit
-def _load_queries(piece: Piece, shape: Shape, q: View, queries: gl.tuple, config: gl.constexpr) -> None:
-    """Their slots come free later than any other, so the first keys are asked for before them."""
+def _load_queries(piece: Piece, shape: Shape, queries: Queries, config: gl.constexpr) -> None:
     for group in gl.static_range(2):
-        if group == 0 or piece.rows > ROWS:
-            offsets = offsets_of_queries(q, piece, shape, group * ROWS, ROWS)
-            gather.gather_into(queries[group], q, offsets, 0, config.qk_dim)
+        if queries.first_rows[group] < piece.rows:
+            offsets = offsets_of_queries(queries.view, piece, shape, queries.first_rows[group], ROWS)
+            gather.gather_into(queries.rings[group], queries.view, offsets, 0, config.qk_dim)
 
 
 @gluon.jit
 def _copy(
-    piece: Piece, finder: Finder, q: View, source: KeySource, queries: gl.tuple, rings: KeyRings, config: gl.constexpr
+    piece: Piece, finder: Finder, queries: Queries, source: KeySource, rings: KeyRings, config: gl.constexpr
 ) -> KeyRings:
-    upcoming = first_lookup(finder, piece, config)
-    for index in range(ptx.uniform(block_count(piece.walk))):
+    upcoming, blocks = first_lookup(finder, piece, config), ptx.uniform(block_count(piece.walk))
+    # Both warpgroups' slots for queries are free only when the last piece ends, so the keys that fit go before them.
+    with_queries = gl.where((piece.rows > ROWS) & (rings.k.turn > 0), gl.minimum(blocks, config.key_slots) - 1, 0)
+    for index in range(blocks):
         lookup, upcoming = upcoming, next_lookup(upcoming, finder, piece, config)
-        gather.gather_into(
-            rings.k, source.k, offsets_of_keys(source.k, lookup, finder, piece, config), 0, config.qk_dim
-        )
-        if index == 0:
-            _load_queries(piece, finder.shape, q, queries, config)
+        k_offsets = offsets_of_keys(source.k, lookup, finder, piece, config)
+        gather.gather_into(rings.k, source.k, k_offsets, 0, config.qk_dim)
+        if index == with_queries:
+            _load_queries(piece, finder.shape, queries, config)
         gather.gather_into(rings.v, source.v, offsets_of_keys(source.v, lookup, finder, piece, config), 0, config.v_dim)
         rings = both_moved(rings, 1)
     return rings
@@ -80,9 +98,8 @@ def _copy(
 def _stage_and_widen(
     piece: Piece,
     finder: Finder,
-    q: View,
+    queries: Queries,
     source: KeySource,
-    queries: gl.tuple,
     rings: KeyRings,
     stagings: gl.tuple,
     config: gl.constexpr,
@@ -92,7 +109,7 @@ def _stage_and_widen(
     for index in range(blocks + config.staged_blocks):
         widens = index >= config.staged_blocks
         if index == config.staged_blocks:
-            _load_queries(piece, finder.shape, q, queries, config)
+            _load_queries(piece, finder.shape, queries, config)
         if widens:
             gather.widen_into(rings.k, stagings[0], index, config)
         if index < blocks:

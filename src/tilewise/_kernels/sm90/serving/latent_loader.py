@@ -117,7 +117,9 @@ def _copy_keys(
         blocks = _copy(keys, offsets, offsets_of_keys(keys.rotary, lookup, finder, piece, config), blocks, config)
         if config.prefetches and upcoming.block >= piece.walk.start:
             offsets = offsets_of_keys(keys.front, upcoming, finder, piece, config)
-            gather.prefetch_rows(keys.front, offsets, 2 * HALF + (config.rotary_dim if config.first_rotary else 0), config.prefetches)
+            gather.prefetch_rows(
+                keys.front, offsets, 2 * HALF + (config.rotary_dim if config.first_rotary else 0), config.prefetches
+            )
     return blocks
 
 

@@ -21,11 +21,11 @@ def close_piece(
     outputs: Outputs,
     shape: Shape,
     rule: Rule,
-    FIRST_ROW: gl.constexpr,
+    first_row: gl.tensor,
     config: gl.constexpr,
 ) -> gl.tensor:
     """Stores the rows' statistics, and gives the factors that their output still needs."""
-    rows = packed_rows(piece, FIRST_ROW + gl.arange(0, ROWS, row_max.type.layout), shape)
+    rows = packed_rows(piece, first_row + gl.arange(0, ROWS, row_max.type.layout), shape)
     row_sum = gl.convert_layout(gl.sum(lane_sums, 1), row_max.type.layout, assert_trivial=True)
     if piece.parts == 1:
         sink = None if rule.sinks is None else in_base_2(rule.sinks, piece.sequence, rows.head)
@@ -46,11 +46,11 @@ def store_output(
     piece: Piece,
     outputs: Outputs,
     shape: Shape,
-    FIRST_ROW: gl.constexpr,
+    first_row: gl.tensor,
     FIRST_COLUMN: gl.constexpr,
     config: gl.constexpr,
 ) -> None:
-    rows = packed_rows(piece, FIRST_ROW + row_numbers(out[0]), shape)
+    rows = packed_rows(piece, first_row + row_numbers(out[0]), shape)
     if piece.parts == 1:
         starts = address(outputs.out, piece.span.q_row, rows.head, piece.span.q_start + rows.query)
         for index in gl.static_range(len(out)):

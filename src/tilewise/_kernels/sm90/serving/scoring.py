@@ -30,9 +30,9 @@ class Sight(NamedTuple):
 
 
 @gluon.jit
-def sight_of(piece: Piece, step: Step, rule: Rule, units: gl.tensor, like: gl.tensor, FIRST_ROW: gl.constexpr) -> Sight:
+def sight_of(piece: Piece, step: Step, rule: Rule, units: gl.tensor, like: gl.tensor, first_row: gl.tensor) -> Sight:
     """`units` is what the rows' queries have been divided by."""
-    rows, span = packed_rows(piece, FIRST_ROW + row_numbers(like), step.shape), piece.span
+    rows, span = packed_rows(piece, first_row + row_numbers(like), step.shape), piece.span
     band, positions = band_of_keys(step.shape, span), rows.query
     tree: gl.tuple = ()
     alibi: gl.tuple = ()
