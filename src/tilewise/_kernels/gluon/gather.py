@@ -1,7 +1,7 @@
 """The gathering key source: a warpgroup copies a block row by row, so that its keys may lie anywhere.
 
-A row without an offset is never read, and arrives as zeros. FP8 rows first land in a staging tile, and the same
-warpgroup widens them from there.
+A row without an offset is never read, and arrives as zeros. FP8 rows first land in a staging tile, and are
+widened from there.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from tilewise._kernels.gluon import ptx
 from tilewise._kernels.gluon.rings import Ring, await_empty, await_full, current, publish, slot_of, vectors
 from tilewise._kernels.shared.versions import copy_async, sync_partition
 from tilewise._kernels.shared.views import View
@@ -46,23 +45,6 @@ def copy_rows(
 
 
 @gluon.jit
-def prefetch_rows(view: View, offsets: gl.tensor, DIM: gl.constexpr, MODE: gl.constexpr) -> None:
-    """Two threads have each row."""
-    BYTES: gl.constexpr = view.base.dtype.element_ty.primitive_bitwidth // 8
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [2, 2], [0, 1])
-    offsets = gl.convert_layout(offsets, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
-    halves = gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
-    if MODE == 1:
-        ptx.prefetch_bulk(
-            view.base + offsets + halves * (DIM // 2), gl.where(offsets + halves >= 0, DIM * BYTES // 2, 0)
-        )
-    else:
-        for first in gl.static_range(0, DIM, 256 // BYTES):
-            columns = first + halves * (128 // BYTES)
-            ptx.prefetch(view.base + offsets + columns, (offsets >= 0) & (columns < DIM))
-
-
-@gluon.jit
 def publish_on_arrival(ring: Ring) -> None:
     """The slot is full once all copies that have been started so far have landed."""
     async_copy.mbarrier_arrive(ring.full.index(slot_of(ring)))
@@ -77,12 +59,14 @@ def gather_into(ring: Ring, view: View, offsets: gl.tensor, FIRST: gl.constexpr,
 
 
 @gluon.jit
-def new_staging(view: View, WIDTH: gl.constexpr, GROUPS: gl.constexpr, config: gl.constexpr) -> Staging:
+def new_staging(
+    view: View, SLOTS: gl.constexpr, WIDTH: gl.constexpr, GROUPS: gl.constexpr, config: gl.constexpr
+) -> Staging:
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(16, 1, 1, [1, 0])
-    rows = gl.allocate_shared_memory(view.base.dtype.element_ty, [config.staged_blocks, config.keys, WIDTH], PLAIN)
+    rows = gl.allocate_shared_memory(view.base.dtype.element_ty, [SLOTS, config.keys, WIDTH], PLAIN)
     scales: gl.tuple = ()
     for _ in gl.static_range(GROUPS):
-        scales += (vectors(gl.float32, config.staged_blocks, config.keys),)
+        scales += (vectors(gl.float32, SLOTS, config.keys),)
     return Staging(rows, scales)
 
 
@@ -107,32 +91,52 @@ def stage_scales(staging: Staging, step: gl.tensor, view: View, offsets: gl.tens
 
 @gluon.jit
 def end_stage() -> None:
-    """Each step of a loader ends two stages, even if it has nothing left to put in them."""
     async_copy.commit_group()
 
 
 @gluon.jit
-def await_oldest_stage(config: gl.constexpr) -> None:
-    async_copy.wait_group(2 * config.staged_blocks - 1)
+def await_stages(BUT_THE_LAST: gl.constexpr) -> None:
+    async_copy.wait_group(BUT_THE_LAST)
     sync_partition()
 
 
 @gluon.jit
 def widen(target: gl.shared_memory_descriptor, staging: Staging, step: gl.tensor, config: gl.constexpr) -> None:
-    HEIGHT: gl.constexpr = target.shape[0]
-    WIDTH: gl.constexpr = target.shape[1]
-    GROUPS: gl.constexpr = len(staging.scales)
-    COLUMNS: gl.constexpr = min(WIDTH // max(GROUPS, 1), 128)
-    ROWS: gl.constexpr = min(128 * config.widened_at_once // COLUMNS, HEIGHT)
-    LAYOUT: gl.constexpr = _row_layout(COLUMNS, 8, 16)
+    """Patch by patch, to spare registers. Each is read while the one before it is converted."""
+    COLUMNS: gl.constexpr = min(target.shape[1] // max(len(staging.scales), 1), 128)
+    ROWS: gl.constexpr = min(128 * config.widened_at_once // COLUMNS, target.shape[0])
+    DOWN: gl.constexpr = target.shape[0] // ROWS
+    PATCHES: gl.constexpr = DOWN * (target.shape[1] // COLUMNS)
     slot = _slot_for(staging, step)
-    for row in gl.static_range(0, HEIGHT, ROWS):
-        for column in gl.static_range(0, WIDTH, COLUMNS):
-            part = staging.rows.index(slot).slice(row, ROWS).slice(column, COLUMNS, dim=1).load(LAYOUT)
-            if GROUPS:
-                scales = staging.scales[column * GROUPS // WIDTH].index(slot).slice(row, ROWS)
-                part = part.to(gl.float32) * scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
-            target.slice(row, ROWS).slice(column, COLUMNS, dim=1).store(part.to(target.dtype))
+    upcoming = _read_patch(staging, slot, 0, ROWS, 0, COLUMNS)
+    for index in gl.static_range(PATCHES):
+        patch = upcoming
+        if index + 1 < PATCHES:
+            upcoming = _read_patch(
+                staging, slot, (index + 1) % DOWN * ROWS, ROWS, (index + 1) // DOWN * COLUMNS, COLUMNS
+            )
+        wide = patch[0].to(gl.float32) * patch[1][:, None] if len(patch) > 1 else patch[0]
+        target.slice(index % DOWN * ROWS, ROWS).slice(index // DOWN * COLUMNS, COLUMNS, dim=1).store(
+            wide.to(target.dtype)
+        )
+
+
+@gluon.jit
+def _read_patch(
+    staging: Staging,
+    slot: gl.tensor,
+    ROW: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMN: gl.constexpr,
+    COLUMNS: gl.constexpr,
+) -> tuple:
+    """Its elements, and then its rows' scales, if any."""
+    LAYOUT: gl.constexpr = _row_layout(COLUMNS, 8, 16)
+    patch: gl.tuple = (staging.rows.index(slot).slice(ROW, ROWS).slice(COLUMN, COLUMNS, dim=1).load(LAYOUT),)
+    if len(staging.scales) > 0:
+        scales = staging.scales[COLUMN * len(staging.scales) // staging.rows.shape[2]]
+        patch += (scales.index(slot).slice(ROW, ROWS).load(gl.SliceLayout(1, LAYOUT)),)
+    return patch
 
 
 @gluon.jit
@@ -146,7 +150,8 @@ def await_widened(rings: gl.tuple, config: gl.constexpr) -> None:
 
 @gluon.jit
 def widen_into(ring: Ring, staging: Staging, step: gl.tensor, config: gl.constexpr) -> None:
-    await_oldest_stage(config)
+    """The loader must end two stages in each step, even if it has nothing left to put in them."""
+    await_stages(2 * config.staged_blocks - 1)
     await_empty(ring)
     widen(current(ring), staging, step, config)
     publish(ring)

@@ -105,21 +105,6 @@ def any_in_warp(flags: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor, wanted: gl.tensor) -> None:
-    """Asks for the lines of 128 bytes at these addresses to be brought into L2."""
-    PTX: gl.constexpr = "{.reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted prefetch.global.L2 [$1];}"
-    gl.inline_asm_elementwise(PTX, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, False, 1)
-
-
-@gluon.jit
-def prefetch_bulk(pointers: gl.tensor, wanted: gl.tensor) -> None:
-    PTX: gl.constexpr = (
-        "{.reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted cp.async.bulk.prefetch.L2.global [$1], $2;}"
-    )
-    gl.inline_asm_elementwise(PTX, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, False, 1)
-
-
-@gluon.jit
 def await_earlier_kernels() -> None:
     """For a kernel that may start before the one ahead of it has ended. It lets the next one start early too."""
     PTX: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"

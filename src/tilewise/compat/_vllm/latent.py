@@ -20,11 +20,17 @@ from tilewise import cached_attention, varlen_attention, write_cache
 from tilewise.compat._vllm import NAME, member_of
 from tilewise.compat._vllm.abilities import DTYPES, PLAIN_CACHES, Abilities, has_kernels
 from tilewise.compat._vllm.caches import FP8_CACHES
+from tilewise.compat._vllm.steps import StepSchedule
 
 
 class LatentStepBuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.UNIFORM
+
+    def build(self, *arguments: Any, **keywords: Any) -> MLACommonMetadata:
+        metadata = super().build(*arguments, **keywords)
+        metadata.tilewise_schedule = StepSchedule()
+        return metadata
 
 
 class LatentLayer(MLACommonImpl):
@@ -70,16 +76,17 @@ class LatentLayer(MLACommonImpl):
         step, cache = attn_metadata.decode, kv_c_and_k_pe_cache[:, None]
         tokens = torch.cat(q, -1) if isinstance(q, tuple) else q
         scale = layer._k_scale if self.kv_cache_dtype in FP8_CACHES else None
-        out = cached_attention(
-            tokens.unflatten(0, (len(step.seq_lens), -1)).transpose(1, 2),
-            cache,
-            cache[..., : self.kv_lora_rank],
-            step.seq_lens,
-            block_table=step.block_table,
-            scale=self.scale,
-            k_scale=scale,
-            v_scale=scale,
-        )
+        with attn_metadata.tilewise_schedule.for_layer(self):
+            out = cached_attention(
+                tokens.unflatten(0, (len(step.seq_lens), -1)).transpose(1, 2),
+                cache,
+                cache[..., : self.kv_lora_rank],
+                step.seq_lens,
+                block_table=step.block_table,
+                scale=self.scale,
+                k_scale=scale,
+                v_scale=scale,
+            )
         return out.transpose(1, 2).flatten(0, 1), None
 
 

@@ -81,5 +81,6 @@ class Layer(AttentionImpl):
             rows, lengths = step.token_by_token()
             cached_attention(q[:, :, None], cache_lengths=lengths, cache_rows=rows, out=out[:, :, None], **options)
         else:
-            cached_attention(q, cache_lengths=step.seq_lens, q_offsets=step.query_start_loc, out=out, **options)
+            with step.schedule.for_layer(self):
+                cached_attention(q, cache_lengths=step.seq_lens, q_offsets=step.query_start_loc, out=out, **options)
         return output

@@ -1,11 +1,26 @@
 """What the engine tells the layers about one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+
+from tilewise import SharedSchedule
+
+
+class StepSchedule:
+    """Shared by a step's layers. One that comes a second time starts another pass, or another graph's capture."""
+
+    def __init__(self) -> None:
+        self._shared, self._served = SharedSchedule(), set[int]()
+
+    def for_layer(self, layer: object) -> SharedSchedule:
+        if id(layer) in self._served:
+            self._shared, self._served = SharedSchedule(), set()
+        self._served.add(id(layer))
+        return self._shared
 
 
 @dataclass
@@ -21,6 +36,7 @@ class Step:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
+    schedule: StepSchedule = field(default_factory=StepSchedule)
 
     def token_by_token(self) -> tuple[Tensor, Tensor]:
         """Each token's sequence, and the count of keys up to its own. A token of padding has none."""
@@ -57,4 +73,5 @@ class StepBuilder(AttentionMetadataBuilder):
         )
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
-        """A step holds nothing that is derived from the lengths, so there is nothing to refresh."""
+        """The engine has changed the lengths in place."""
+        metadata.schedule = StepSchedule()

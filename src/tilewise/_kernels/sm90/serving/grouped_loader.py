@@ -52,8 +52,11 @@ def load_pieces(step: Step, q: View, source: KeySource, feeds: Feeds, config: gl
     finder, hand = Finder(step.shape, source.pages, None), first_hand(step, feeds.mailbox)
     first, second, rings = feeds.queries[0], feeds.queries[1], feeds.rings
     if config.staged_blocks:
-        k_staging = gather.new_staging(source.k, config.qk_width, config.k_groups, config)
-        stagings = k_staging, gather.new_staging(source.v, config.v_width, config.v_groups, config)
+        k_staging = gather.new_staging(source.k, config.staged_blocks, config.qk_width, config.k_groups, config)
+        stagings = (
+            k_staging,
+            gather.new_staging(source.v, config.staged_blocks, config.v_width, config.v_groups, config),
+        )
     while hand.piece < hand.total:
         piece = read_piece(step.table, hand.piece, config.packed)
         first_rows = first_row_for(hand, 0), first_row_for(hand, 1)

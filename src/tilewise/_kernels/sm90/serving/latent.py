@@ -2,7 +2,7 @@
 
 The scorer holds 320 columns of its queries in registers, which leaves shared memory room for two and a half blocks. It
 puts a block's weights where that block's rotary columns were. A block's right half is scored first and summed last, so
-it has the third slot.
+it has the third slot. From an FP8 cache, each summer also widens its half, a block ahead.
 """
 
 from typing import NamedTuple
@@ -42,18 +42,19 @@ from tilewise._kernels.sm90.serving.dealing import Step, first_hand, new_mailbox
 from tilewise._kernels.sm90.serving.latent_loader import (
     HALF,
     PRESENT_SLOTS,
+    QUARTER,
     ROTARY,
     Blocks,
     advanced,
+    blocks_before,
     load_pieces,
+    new_quarters,
     present_in,
     rotary_of,
+    widen_half,
 )
 from tilewise._kernels.sm90.serving.results import close_piece, store_output
 from tilewise._kernels.sm90.serving.scoring import score_block, score_chosen, sight_of
-
-# One product of 256 columns would need more registers than a warpgroup of this kernel can have.
-_QUARTER = gl.constexpr(128)
 
 
 class Handover(NamedTuple):
@@ -82,19 +83,20 @@ def latent_kernel(
     DTYPE: gl.constexpr = q.base.dtype.element_ty
     SLOTS: gl.constexpr = config.key_slots
     left = new_ring(matrices(DTYPE, config.value_slots, config.keys, HALF), config.value_slots, 1, 1)
-    right = new_ring(matrices(DTYPE, SLOTS, config.keys, HALF), SLOTS, 1, 2)
+    right = new_ring(matrices(DTYPE, SLOTS, config.keys, HALF), SLOTS, 2 if config.staged_blocks else 1, 2)
     present = vectors(gl.int8, PRESENT_SLOTS, config.keys)
     blocks = Blocks(left, right, matrices(DTYPE, SLOTS, config.keys, ROTARY), present)
     corrections, closing = vectors(gl.float32, SLOTS, ROWS), new_ring(vectors(gl.float32, 1, ROWS), 1, 1, 2)
     handover = Handover(unreleased_ring(corrections, SLOTS, 1), unreleased_ring(corrections, SLOTS, 1), closing)
     mailbox, left_queries = new_mailbox(3), unreleased_ring(matrices(DTYPE, 1, ROWS, HALF), 1, 1)
+    halves = (new_quarters(source.v, config), new_quarters(source.v, config)) if config.staged_blocks else ()
     ptx.await_earlier_kernels()
     gl.warp_specialize(
         [
             (_scorer, (step, mailbox, blocks, left_queries, handover, outputs, rule, config)),
-            (_summer, (step, mailbox, blocks, handover.left, closing, outputs, 0, config)),
-            (_summer, (step, mailbox, blocks, handover.right, closing, outputs, 1, config)),
-            (load_pieces, (step, q, qv, source, indices, mailbox, blocks, config)),
+            (_summer, (step, mailbox, blocks, halves, handover.left, closing, outputs, 0, config)),
+            (_summer, (step, mailbox, blocks, halves, handover.right, closing, outputs, 1, config)),
+            (load_pieces, (step, q, qv, source, indices, mailbox, blocks, halves, config)),
         ],
         [4, 4, 4],
         [config.worker_registers, config.worker_registers, config.loader_registers],
@@ -119,7 +121,7 @@ def _take_queries(blocks: Blocks, left_queries: Ring, config: gl.constexpr) -> t
 def _start_scores(
     queries: gl.tuple, left_queries: gl.shared_memory_descriptor, blocks: Blocks, config: gl.constexpr
 ) -> gl.base_value:
-    await_widened((blocks.left,), config)
+    await_widened((blocks.right, blocks.left), config)
     right = acquire(blocks.right).permute([1, 0])
     pending = warpgroup_mma(queries[0], right, blank(config.keys), use_acc=False, is_async=True)
     pending = warpgroup_mma(queries[1], rotary_of(blocks).permute([1, 0]), pending, is_async=True)
@@ -181,25 +183,32 @@ def _summer(
     step: Step,
     mailbox: Ring,
     blocks: Blocks,
+    halves: gl.tuple,
     corrections: Ring,
     closing: Ring,
     outputs: Outputs,
     SIDE: gl.constexpr,
     config: gl.constexpr,
 ) -> None:
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(_QUARTER))
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(QUARTER))
     hand = first_hand(step, mailbox)
     while hand.piece < hand.total:
         count = ptx.uniform(block_count(read_piece(step.table, hand.piece, config.packed).walk))
-        blocks, out = advanced(blocks, 1), new_output(_QUARTER, _QUARTER)
-        for _ in range(count):
+        blocks = advanced(blocks, 1)
+        if config.staged_blocks:
+            widen_half(blocks.right if SIDE else blocks.left, halves[SIDE], blocks_before(blocks, hand), config)
+        out = new_output(QUARTER, QUARTER)
+        for index in range(count):
+            if config.staged_blocks and index + 1 < count:
+                ahead = advanced(blocks, 1)
+                widen_half(ahead.right if SIDE else ahead.left, halves[SIDE], blocks_before(ahead, hand), config)
             await_full(corrections)
             correction = current(corrections).load(BY_ROW)
             if ptx.any_in_warp(correction != 1.0):
                 out = scaled_output(out, correction)
             weights, values = rotary_of(blocks), current(blocks.right if SIDE else blocks.left)
-            first = warpgroup_mma(weights, values.slice(0, _QUARTER, dim=1), out[0], is_async=True)
-            second = warpgroup_mma(weights, values.slice(_QUARTER, _QUARTER, dim=1), out[1], is_async=True)
+            first = warpgroup_mma(weights, values.slice(0, QUARTER, dim=1), out[0], is_async=True)
+            second = warpgroup_mma(weights, values.slice(QUARTER, QUARTER, dim=1), out[1], is_async=True)
             out = finish_output((first, second))
             if SIDE == 0:
                 release(blocks.left)

@@ -14,16 +14,28 @@ from tilewise._kernels.gluon.lookups import (
     offsets_of_keys,
     offsets_of_queries,
 )
-from tilewise._kernels.gluon.rings import Ring, alongside, await_empty, current, moved, publish, slot_of
+from tilewise._kernels.gluon.rings import (
+    Ring,
+    alongside,
+    await_empty,
+    await_full,
+    current,
+    moved,
+    new_ring,
+    publish,
+    release,
+    slot_of,
+)
 from tilewise._kernels.shared.pieces import Piece, read_piece
 from tilewise._kernels.shared.sources import Indices, KeySource
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.products import ROWS
-from tilewise._kernels.sm90.serving.dealing import Step, deal, first_hand
+from tilewise._kernels.sm90.serving.dealing import Hand, Step, deal, first_hand
 
-HALF, ROTARY = gl.constexpr(256), gl.constexpr(64)
-# One more than the right ring's, since a staged block's flags are written a turn early.
+# One product of 256 columns would need more registers than a warpgroup of this kernel can have.
+HALF, QUARTER, ROTARY = gl.constexpr(256), gl.constexpr(128), gl.constexpr(64)
+# One more than the right ring's, since a block's flags are written before its slot is free.
 PRESENT_SLOTS = gl.constexpr(4)
 
 
@@ -34,6 +46,13 @@ class Blocks(NamedTuple):
     right: Ring
     rotary: Any
     present: Any
+
+
+class Quarters(NamedTuple):
+    """Half a block of FP8 values, on its way to the warpgroup that widens and sums it. Each quarter has a slot."""
+
+    ring: Ring
+    staging: gather.Staging
 
 
 class Latent(NamedTuple):
@@ -60,6 +79,23 @@ def present_in(blocks: Blocks) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def new_quarters(values: View, config: gl.constexpr) -> Quarters:
+    staging = gather.new_staging(values, 2, QUARTER, min(config.v_groups, 1), config)
+    return Quarters(new_ring(staging.rows, 2, 1, 1), staging)
+
+
+@gluon.jit
+def widen_half(target: Ring, quarters: Quarters, earlier: gl.tensor, config: gl.constexpr) -> None:
+    await_empty(target)
+    for quarter in gl.static_range(2):
+        staged = moved(quarters.ring, 2 * earlier + quarter)
+        await_full(staged)
+        gather.widen(current(target).slice(quarter * QUARTER, QUARTER, dim=1), quarters.staging, staged.turn, config)
+        release(staged)
+    publish(target)
+
+
+@gluon.jit
 def load_pieces(
     step: Step,
     q: View,
@@ -68,21 +104,19 @@ def load_pieces(
     indices: Indices,
     mailbox: Ring,
     blocks: Blocks,
+    halves: gl.tuple,
     config: gl.constexpr,
 ) -> None:
     finder, hand = Finder(step.shape, source.pages, indices), first_hand(step, mailbox)
     queries = Latent(q if config.first_rotary else qv, q)
     keys = Latent(source.k if config.first_rotary else source.v, source.k)
     if config.staged_blocks:
-        GROUPS: gl.constexpr = (config.v_groups + 1) // 2
-        left = gather.new_staging(keys.front, HALF, GROUPS, config)
-        right = gather.new_staging(keys.front, HALF, GROUPS, config)
-        stagings = left, right, gather.new_staging(keys.rotary, ROTARY, 0, config)
+        stagings = halves[0], halves[1], gather.new_staging(keys.rotary, 1, ROTARY, 0, config)
     while hand.piece < hand.total:
         piece = read_piece(step.table, hand.piece, config.packed)
         lookup = first_lookup(finder, piece, config)
         if config.staged_blocks:
-            blocks = _stage_and_widen(piece, lookup, finder, queries, keys, source.v_scales, blocks, stagings, config)
+            blocks = _stage_keys(piece, lookup, finder, hand, queries, keys, source.v_scales, blocks, stagings, config)
         else:
             blocks = _load_queries(piece, finder, queries, blocks, config)
             blocks = _copy_keys(piece, lookup, finder, keys, blocks, config)
@@ -102,6 +136,9 @@ def _copy(rows: Latent, offsets: gl.tensor, rotary_offsets: gl.tensor, blocks: B
 def _load_queries(piece: Piece, finder: Finder, queries: Latent, blocks: Blocks, config: gl.constexpr) -> Blocks:
     offsets = offsets_of_queries(queries.front, piece, finder.shape, 0, ROWS)
     await_empty(blocks.right)
+    # With FP8, this ring expects a second writer.
+    if config.staged_blocks:
+        publish(blocks.right)
     return _copy(queries, offsets, offsets_of_queries(queries.rotary, piece, finder.shape, 0, ROWS), blocks, config)
 
 
@@ -115,11 +152,6 @@ def _copy_keys(
         _say_which_are_present(piece, lookup, blocks, config)
         await_empty(blocks.right)
         blocks = _copy(keys, offsets, offsets_of_keys(keys.rotary, lookup, finder, piece, config), blocks, config)
-        if config.prefetches and upcoming.block >= piece.walk.start:
-            offsets = offsets_of_keys(keys.front, upcoming, finder, piece, config)
-            gather.prefetch_rows(
-                keys.front, offsets, 2 * HALF + (config.rotary_dim if config.first_rotary else 0), config.prefetches
-            )
     return blocks
 
 
@@ -130,10 +162,17 @@ def _say_which_are_present(piece: Piece, lookup: Lookup, blocks: Blocks, config:
 
 
 @gluon.jit
-def _stage_and_widen(
+def blocks_before(blocks: Blocks, hand: Hand) -> gl.tensor:
+    """How many blocks of keys came before the one at this turn. Each piece so far has spent a turn on its queries."""
+    return blocks.left.turn - hand.mailbox.turn - 1
+
+
+@gluon.jit
+def _stage_keys(
     piece: Piece,
-    lookup: Lookup,
+    upcoming: Lookup,
     finder: Finder,
+    hand: Hand,
     queries: Latent,
     keys: Latent,
     scales: View,
@@ -141,47 +180,32 @@ def _stage_and_widen(
     stagings: gl.tuple,
     config: gl.constexpr,
 ) -> Blocks:
-    """Each step widens a block and stages the next, half by half. The first only stages, and then loads the queries."""
-    gl.static_assert(config.staged_blocks == 1)
-    count = ptx.uniform(block_count(piece.walk))
-    for index in range(count + 1):
-        if index > 0:
-            gather.await_oldest_stage(config)
-            await_empty(blocks.right)
-            gather.widen(rotary_of(blocks), stagings[2], index, config)
-            gather.widen(current(blocks.right), stagings[1], index, config)
-            publish(blocks.right)
-        if index < count:
-            offsets = offsets_of_keys(keys.rotary, lookup, finder, piece, config)
-            gather.stage_rows(stagings[2], index, keys.rotary, offsets, config.first_rotary, config.rotary_dim)
-            _stage_half(stagings[1], index, keys.front, scales, lookup, finder, piece, 1, config)
-            _say_which_are_present(piece, lookup, advanced(blocks, 1), config)
+    """Widening is slow for one warpgroup, so this one does only the rotary columns."""
+    blocks = _load_queries(piece, finder, queries, blocks, config)
+    for index in range(ptx.uniform(block_count(piece.walk))):
+        lookup, upcoming = upcoming, next_lookup(upcoming, finder, piece, config)
+        rotary_offsets = offsets_of_keys(keys.rotary, lookup, finder, piece, config)
+        gather.stage_rows(stagings[2], index, keys.rotary, rotary_offsets, config.first_rotary, config.rotary_dim)
         gather.end_stage()
-        if index > 0:
-            gather.widen_into(blocks.left, stagings[0], index, config)
-            blocks = advanced(blocks, 1)
-        if index < count:
-            _stage_half(stagings[0], index, keys.front, scales, lookup, finder, piece, 0, config)
-        gather.end_stage()
-        lookup = next_lookup(lookup, finder, piece, config)
-        if index == 0:
-            blocks = _load_queries(piece, finder, queries, blocks, config)
+        offsets = offsets_of_keys(keys.front, lookup, finder, piece, config)
+        for quarter in gl.static_range(2):
+            for side in gl.static_range(2):
+                ring, staging = (
+                    moved(stagings[side].ring, 2 * blocks_before(blocks, hand) + quarter),
+                    stagings[side].staging,
+                )
+                await_empty(ring)
+                gather.stage_rows(staging, ring.turn, keys.front, offsets, side * HALF + quarter * QUARTER, QUARTER)
+                if config.v_groups:
+                    scale_offsets = offsets_of_keys(scales, lookup, finder, piece, config)
+                    gather.stage_scales(
+                        staging, ring.turn, scales, scale_offsets, (2 * side + quarter) * config.v_groups // 4
+                    )
+                gather.publish_on_arrival(ring)
+        _say_which_are_present(piece, lookup, blocks, config)
+        gather.await_stages(0)
+        await_empty(blocks.right)
+        gather.widen(rotary_of(blocks), stagings[2], index, config)
+        publish(blocks.right)
+        blocks = advanced(blocks, 1)
     return blocks
-
-
-@gluon.jit
-def _stage_half(
-    staging: gather.Staging,
-    index: gl.tensor,
-    front: View,
-    scales: View,
-    lookup: Lookup,
-    finder: Finder,
-    piece: Piece,
-    SIDE: gl.constexpr,
-    config: gl.constexpr,
-) -> None:
-    gather.stage_rows(staging, index, front, offsets_of_keys(front, lookup, finder, piece, config), SIDE * HALF, HALF)
-    if config.v_groups:
-        offsets = offsets_of_keys(scales, lookup, finder, piece, config)
-        gather.stage_scales(staging, index, scales, offsets, SIDE * config.v_groups // 2)

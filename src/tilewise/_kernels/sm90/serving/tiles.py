@@ -26,17 +26,20 @@ class Sizes(NamedTuple):
     loader_registers: int = 56
     queries_in_registers: bool = False
     staggers: bool = False
-    prefetches: int = 0
 
 
 # By the larger padded head dim.
 GROUPED = {64: Sizes(128, 5, 5), 128: Sizes(128, 3, 3), 256: Sizes(64, 2, 3)}
-GROUPED_FP8 = {64: Sizes(128, 3, 3, 4, 32), 128: Sizes(128, 2, 2, 2, 32), 256: Sizes(64, 2, 2, 1, 32)}
+GROUPED_FP8 = {
+    64: Sizes(128, 3, 3, 4, 32),
+    128: Sizes(128, 2, 2, 2, 64, queries_in_registers=True),
+    256: Sizes(64, 2, 2, 1, 32),
+}
 # Scales for each token need room beside their rows.
 GROUPED_SCALED = {**GROUPED_FP8, 128: Sizes(64, 3, 3, 4, 32)}
 # Here the slots for keys hold a block's right half, and those for values its left.
 LATENT = Sizes(64, 3, 2, worker_registers=160, loader_registers=40, staggers=True)
-LATENT_FP8 = Sizes(64, 2, 2, 1, 16, worker_registers=160, loader_registers=40)
+LATENT_FP8 = Sizes(64, 2, 2, 1, 8, worker_registers=160, loader_registers=40)
 MERGE_COSTS = {"grouped": 2.0, "latent": 3.5}
 
 
@@ -53,7 +56,6 @@ class Config:
     loader_registers: int
     queries_in_registers: bool
     staggers: bool
-    prefetches: int
     packed: bool
     windowed: bool
     chosen: bool
