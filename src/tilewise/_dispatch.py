@@ -16,9 +16,10 @@ from tilewise._kernels.shared import empty
 from tilewise._kernels.table import Job
 from tilewise._problem import NewTokens, Options, Saved, Tensors, Wanted, Write
 
-_MAX_PLANS = 2048
+_MAX_PLANS = 4096
 
 _Plan = TypeVar("_Plan", bound=Callable[..., Any])
+_Kept = TypeVar("_Kept")
 _plans: dict[Hashable, Any] = {}
 
 
@@ -34,14 +35,14 @@ def backward(tensors: Tensors, options: Options, saved: Saved, wanted: Wanted) -
 
 def append(tensors: Tensors, options: Options, new: NewTokens, interleaved: bool) -> Append:
     key = ("append", options, _call_signature(tensors), _signature(new), interleaved)
-    return _plans.get(key) or _keep(key, _plan_append(tensors, options, new, interleaved))
+    return _plans.get(key) or keep(key, _plan_append(tensors, options, new, interleaved))
 
 
 def writer(writes: Sequence[Write], slots: Tensor) -> WriteSlots:
     key = ("write", _signature((slots, *writes[0], *(writes[1] if len(writes) > 1 else ()))))
     if (plan := _plans.get(key)) is None:
         check_writes(writes, slots)
-        plan = _keep(key, table.write_planner(writes)(writes, slots))
+        plan = keep(key, table.write_planner(writes)(writes, slots))
     return plan
 
 
@@ -49,7 +50,7 @@ def quantizer(x: Tensor, dtype: torch.dtype, by_block: bool, rotate: bool) -> Qu
     key = ("quantize", _signature([x]), dtype, by_block, rotate)
     if (plan := _plans.get(key)) is None:
         planner = table.quantize_planner(x.device if x.numel() else torch.device("meta"))
-        plan = _keep(key, planner(x, dtype, by_block, rotate))
+        plan = keep(key, planner(x, dtype, by_block, rotate))
     return plan
 
 
@@ -59,8 +60,20 @@ def surveyor(
     key = ("survey", program, _signature(captured), *sizes, *block_size, device)
     if (plan := _plans.get(key)) is None:
         planner = table.survey_planner(device if all(sizes) else torch.device("meta"))
-        plan = _keep(key, planner(program, captured, sizes, block_size, device))
+        plan = keep(key, planner(program, captured, sizes, block_size, device))
     return plan
+
+
+def keep(key: Hashable, plan: _Kept) -> _Kept:
+    """Holds a plan, or anything that leads to one, until the plans are forgotten."""
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+    return plan
+
+
+def kept(key: Hashable) -> Any:
+    return _plans.get(key)
 
 
 def forget_plans() -> None:
@@ -91,13 +104,6 @@ def _signature(tensors: Iterable[Tensor | None]) -> Hashable:
             facts += (place, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
         place += 1
     return facts
-
-
-def _keep(key: Hashable, plan: _Plan) -> _Plan:
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()
-    _plans[key] = plan
-    return plan
 
 
 def _plan_append(tensors: Tensors, options: Options, new: NewTokens, interleaved: bool) -> Append:
@@ -132,7 +138,7 @@ def _plan(
             replacement = choose(job, problem, tensors, options, {"hopper": str(error)})
             working = replacement.kernel.plan(problem, tensors, *rest)
             result = working(*arguments)
-        _keep(key, working)
+        keep(key, working)
         return result
 
     return cast(_Plan, first_run)

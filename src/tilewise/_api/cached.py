@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise import _ops
-from tilewise._api import arguments
+from tilewise._api import arguments, repeats
 from tilewise._api.arguments import (
     DENSE,
     PACKED,
@@ -15,6 +15,7 @@ from tilewise._api.arguments import (
     check_rank,
     flag,
     index_tensor,
+    int_pair,
     required_tensor,
     scale_tensor,
 )
@@ -96,12 +97,30 @@ def cached_attention(
         The output, shaped like q with v's head dim, or that and the log-sum-exp: (batch, heads, queries), or
         (heads, tokens) with q_offsets.
     """
-    call = cached_call(
+    key = None
+    given: tuple[Any, ...] = (q, k_cache, v_cache, cache_lengths)
+    if block_table is not None:
+        given += (block_table,)
+    if k is not None or v is not None:
+        given += (k, v)
+    if (
+        q_offsets is cache_rows is left_padding is rotary is alibi_slopes is sinks is None
+        and indices is parents is k_scale is v_scale is out is None
+        and return_lse is rotary_interleaved is False
+    ):
+        window = None if window is None else int_pair("window", window)
+        settings = ("cached", causal, scale, window, chunk, softcap, batch_invariant, splits, backend)
+        repeated, key = repeats.attend(settings, given)
+        if repeated is not None:
+            return repeated
+    tensors, options, new, interleaved = cached_call(
         q, k_cache, v_cache, cache_lengths, k, v, q_offsets, block_table, cache_rows, left_padding, rotary,
         rotary_interleaved, causal, scale, window, chunk, softcap, alibi_slopes, sinks, indices, parents, k_scale,
         v_scale, batch_invariant, splits, return_lse, backend,
     )  # fmt: skip
-    return run_call(*call, out)
+    result = run_call(tensors, options, new, interleaved, out)
+    repeats.remember(key, given, tensors, options, new)
+    return result
 
 
 def run_call(tensors: Tensors, options: Options, new: NewTokens | None, interleaved: bool, out: Tensor | None) -> Any:

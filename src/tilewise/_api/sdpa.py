@@ -1,18 +1,19 @@
 """torch's scaled_dot_product_attention, with its signature and its meaning."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, strided
 
 from tilewise import _dispatch, _ops
-from tilewise._api import jagged
+from tilewise._api import jagged, repeats
 from tilewise._api.arguments import TORCH_NAMES, flag, refuse_layout, rename_arguments, required_tensor
 from tilewise._api.dense import dense_call
 from tilewise._checks import FLOAT_DTYPES
-from tilewise._problem import MAX_HEAD_DIM
+from tilewise._problem import MAX_HEAD_DIM, Options, Tensors
 
 _NAMES = TORCH_NAMES | {"mask": "attn_mask", "bias": "attn_mask"}
 
@@ -46,6 +47,11 @@ def scaled_dot_product_attention(
         (..., heads, queries, v_dim). A row that sees no key gives zeros. The output has query's memory order if the
         inputs have four dimensions and none broadcasts, and is contiguous otherwise.
     """
+    given, repeat_key = (query, key, value), None
+    if attn_mask is None:
+        repeated, repeat_key = repeats.attend(("sdpa", dropout_p, is_causal, scale, enable_gqa), given)
+        if repeated is not None:
+            return repeated
     if not (
         isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)
         and query.layout is key.layout is value.layout is strided
@@ -72,7 +78,8 @@ def scaled_dot_product_attention(
     ):
         if attn_mask is not None:
             _check_mask_dtype(attn_mask)
-        return _attend(query, key, value, attn_mask, *settings)
+        attend = None if repeat_key is None else functools.partial(_attend_and_remember, repeat_key, given)
+        return _attend(query, key, value, attn_mask, *settings, attend)
     return attend_broadcasting(query, key, value, attn_mask, enable_gqa, settings)
 
 
@@ -126,6 +133,12 @@ def _attend(
     except (TypeError, ValueError) as error:
         rename_arguments(error, _NAMES)
         raise
+
+
+def _attend_and_remember(key: Hashable, given: tuple[Tensor, ...], tensors: Tensors, options: Options) -> Any:
+    found = _ops.attend(tensors, options)
+    repeats.remember(key, given, tensors, options)
+    return found
 
 
 def _torch_backend(cause: str) -> str:

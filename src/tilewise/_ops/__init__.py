@@ -5,11 +5,11 @@ An operator costs 10 to 30 µs of host time, so plain eager calls go round it, a
 
 import torch
 from torch import Tensor
-from torch._C import _increment_version, _is_alias_of  # type: ignore[attr-defined]
+from torch._C import _increment_version, _is_alias_of, is_grad_enabled  # type: ignore[attr-defined]
 
 from tilewise import _dispatch
 from tilewise._ops import detours, operators
-from tilewise._ops.backward import EagerAttention, gradients
+from tilewise._ops.backward import attend_with_gradients, gradients
 from tilewise._ops.routing import check_written, is_dtensor, needs_operator
 from tilewise._ops.schema import flatten
 from tilewise._problem import TRAINING_STATS, NewTokens, Options, Tensors
@@ -21,8 +21,9 @@ def attend(tensors: Tensors, options: Options, out: Tensor | None = None) -> tup
         return out, _attend_into(out, tensors, options)
     if needs_operator(tensors):
         return detours.attend(attend, gradients, _through_operator, tensors, options)
-    if options.stat_planes == TRAINING_STATS:
-        return EagerAttention.apply(*tensors, options)
+    # Inside another autograd function's forward pass, gradients are off.
+    if options.stat_planes == TRAINING_STATS and is_grad_enabled():
+        return attend_with_gradients(tensors, options)
     return _dispatch.forward(tensors, options)(tensors)
 
 

@@ -14,6 +14,8 @@ from tilewise._ops.schema import flatten
 from tilewise._ops.upstream import strided
 from tilewise._problem import LOG2_E, TRAINING_STATS, Options, Saved, Tensors, Wanted
 
+_WITH_GRADIENTS = Tensors._fields.index("sinks") + 1
+
 
 def gradients(tensors: Tensors, options: Options, saved: Saved, bias_gradient: bool) -> tuple[Any, ...]:
     """Those of q, k, v, bias and sinks. If `saved` was taken over more keys than these, dq is these keys' share."""
@@ -55,8 +57,16 @@ def stats_from(lse: Tensor) -> Tensor:
     return torch.stack([lse, lse * LOG2_E, torch.zeros_like(lse)])
 
 
+def leading(tensors: Tensors) -> tuple[Any, ...]:
+    """The fields up to the last that is set, and all that have gradients. Autograd is slow to pass over a None."""
+    end = len(tensors)
+    while end > _WITH_GRADIENTS and tensors[end - 1] is None:
+        end -= 1
+    return tensors[:end]
+
+
 def keep_for_backward(ctx: Any, tensors: Tensors, options: Options, out: Tensor, stats: Tensor) -> None:
-    ctx.save_for_backward(out, stats, *tensors)
+    ctx.save_for_backward(out, stats, *leading(tensors))
     ctx.set_materialize_grads(False)
     ctx.options = options
 
@@ -73,7 +83,11 @@ def backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[Te
     return found + (None,) * (len(wanted) - len(found))
 
 
-class EagerAttention(torch.autograd.Function):
+def attend_with_gradients(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    return _EagerAttention.apply(*leading(tensors), options)
+
+
+class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         tensors, options = Tensors(*arguments[:-1]), arguments[-1]

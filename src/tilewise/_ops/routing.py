@@ -27,12 +27,24 @@ def needs_operator(tensors: tuple[Any, ...]) -> bool:
             "tilewise has no forward-mode derivative; "
             "call it outside torch.func.jvp and forward_ad.dual_level, or use torch's math attention backend"
         )
-    if _are_functorch_transforms_active() or is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_intercepted():
         return True
     for tensor in tensors:
         if tensor is not None and ((type(tensor) is not Tensor and type(tensor) is not Parameter) or _is_neg(tensor)):
             return True
-    return tensors[0].is_meta or (functional.scaled_dot_product_attention is not _TORCH_SDPA and torch_ring_is_on())
+    return tensors[0].is_meta
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, a transform, a mode or torch's ring would take part in any call that is made now."""
+    return (
+        is_dynamo_compiling()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or (functional.scaled_dot_product_attention is not _TORCH_SDPA and torch_ring_is_on())
+    )
 
 
 def is_dtensor(tensor: Any) -> bool:
