@@ -13,6 +13,7 @@ from tilewise._checks.serving import check_writes
 from tilewise._choice import choose
 from tilewise._kernels import Append, Backward, BuildError, Forward, Quantize, Survey, WriteSlots, table
 from tilewise._kernels.shared import empty
+from tilewise._kernels.shared.replay import replaying
 from tilewise._kernels.table import Job
 from tilewise._problem import NewTokens, Options, Saved, Tensors, Wanted, Write
 
@@ -114,7 +115,8 @@ def _plan_append(tensors: Tensors, options: Options, new: NewTokens, interleaved
     # Both GPU backends write with the portable kernel.
     writing = options._replace(backend="torch" if attending == "torch" else "triton")
     planner = empty.plan_append if empty.takes(problem) else choose("append", problem, tensors, writing).kernel.plan
-    return planner(problem, tensors, new, interleaved)
+    plan = planner(problem, tensors, new, interleaved)
+    return plan if attending == "torch" else replaying(plan)
 
 
 def _plan(
@@ -138,7 +140,7 @@ def _plan(
             replacement = choose(job, problem, tensors, options, {"hopper": str(error)})
             working = replacement.kernel.plan(problem, tensors, *rest)
             result = working(*arguments)
-        keep(key, working)
+        keep(key, working if choice.backend == "torch" else replaying(working))
         return result
 
     return cast(_Plan, first_run)

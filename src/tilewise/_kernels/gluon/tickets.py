@@ -9,10 +9,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewise._kernels.gluon import ptx
+from tilewise._kernels.shared.tape import recording
 
 
 def ticket_counter(device: torch.device) -> Tensor:
     """A zero that no other running kernel uses. Each launch leaves it at zero again."""
+    if recording.tape is None:
+        return _unused_counter(device)
+    find = functools.partial(_unused_counter, device)
+    return recording.tape.obtain(find, find)
+
+
+def _unused_counter(device: torch.device) -> Tensor:
     # Graphs captured on one stream may be replayed on several at once.
     if device.type != "cuda" or torch._C._cuda_isCurrentStreamCapturing():
         return torch.zeros(1, dtype=torch.int32, device=device)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewise._kernels.shared.tape import recording
 from tilewise._problem import SCALE_BLOCK, Problem
 
 
@@ -49,11 +50,16 @@ def plan_memory_for(outline: Tensor, device: torch.device) -> Callable[[], Tenso
     """Gives an outline memory. On the current GPU it does so as Inductor's code does, in half of the usual time."""
     shape, strides, dtype, index = tuple(outline.shape), outline.stride(), outline.dtype, device.index
     anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if device.type != "cuda":
-        return anywhere
-    current_gpu = torch._C._cuda_getDevice
-    on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda: on_current_gpu(shape, strides, dtype) if current_gpu() == index else anywhere()
+    here: Callable[[], Tensor] = anywhere
+    if device.type == "cuda":
+        on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        here = functools.partial(on_current_gpu, shape, strides, dtype)
+
+    def allocate() -> Tensor:
+        make = here if here is anywhere or torch._C._cuda_getDevice() == index else anywhere
+        return make() if recording.tape is None else recording.tape.obtain(make, here)
+
+    return allocate
 
 
 def plan_outputs(problem: Problem, q: Tensor) -> Callable[[Tensor | None], tuple[Tensor, Tensor | None]]:

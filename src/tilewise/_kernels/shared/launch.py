@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from tilewise._kernels import BuildError
 from tilewise._kernels.shared.gpu import INTERPRETED, Gpu, required_gpu
+from tilewise._kernels.shared.tape import Launched, Launcher, recording
 from tilewise._kernels.shared.versions import launcher_of, outside_code, ptxas_may_miscompile, source_for, without_wgmma
 from tilewise._kernels.shared.views import AlignedStride, Stride, View
 
@@ -49,24 +50,40 @@ class Launch:
         # A fused multiply-subtract rounds a score and its row's maximum differently, which is fatal for huge scores.
         # Kernels ask for fma by name where it is safe.
         self.options = {"enable_fp_fusion": False, **options}
-        self._run: Any = None
+        self._launcher: Launcher | None = None
+        self._descriptors: list[int] = []
 
     def __call__(self, programs: int, *arguments: Any) -> None:
-        if self._run is None:
-            self._first_call(programs, arguments)
-        elif torch._C._cuda_getDevice() != self.device or not hasattr(_thread, "has_context"):
-            with torch.cuda.device(self.device):
-                # A new thread has no CUDA context until it sets a device, and TMA descriptors are made inside one.
-                torch.cuda.set_device(self.device)
-                _thread.has_context = True
-                self(programs, *arguments)
+        if (tape := recording.tape) is None:
+            self._run(programs, arguments)
+            return
+        tape.unseen(self._run, programs, arguments)
+        if self._launcher is None:
+            tape.complete = False
         else:
-            self._run(programs, torch._C._cuda_getCurrentRawStream(self.device), *arguments)
+            tape.steps.append(
+                Launched(self._launcher, functools.partial(_ready_stream, self.device), programs, arguments)
+            )
 
     def compile_for(self, *arguments: Any) -> None:
         """Compiles the variant that these other arguments call for, and launches nothing."""
         if not INTERPRETED:
             compile_kernel(self.kernel, arguments, self.options, self.gpu, self.device)
+
+    def _run(self, programs: int, arguments: tuple[Any, ...]) -> None:
+        if self._launcher is None:
+            self._first_call(programs, arguments)
+        elif (stream := _ready_stream(self.device)) is None:
+            with torch.cuda.device(self.device):
+                # A new thread has no CUDA context until it sets a device, and TMA descriptors are made inside one.
+                torch.cuda.set_device(self.device)
+                _thread.has_context = True
+                self._run(programs, arguments)
+        else:
+            (launch, fixed, encode), expanded = self._launcher, list(arguments)
+            for place in self._descriptors:
+                expanded[place : place + 1] = encode(place, arguments[place].geometry, arguments[place].base)
+            launch(programs, 1, 1, stream, *fixed, *expanded)
 
     def _first_call(self, programs: int, arguments: tuple[Any, ...]) -> None:
         if INTERPRETED:
@@ -74,10 +91,19 @@ class Launch:
             return
         compiled = compile_kernel(self.kernel, arguments, self.options, self.gpu, self.device)
         if self.gpu.present:
+            # Last first, since each grows into several arguments.
+            self._descriptors = [place for place, x in enumerate(arguments) if hasattr(x, "geometry")][::-1]
             with torch.cuda.device(self.device), _compiling:
                 torch.cuda.set_device(self.device)
-                self._run = launcher_of(compiled)
-            self(programs, *arguments)
+                self._launcher = launcher_of(compiled)
+            self._run(programs, arguments)
+
+
+def _ready_stream(device: int) -> int | None:
+    """The current stream, if this thread can launch on the device as things stand."""
+    if torch._C._cuda_getDevice() == device and hasattr(_thread, "has_context"):
+        return torch._C._cuda_getCurrentRawStream(device)
+    return None
 
 
 def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], gpu: Gpu, device: int) -> Any:

@@ -21,6 +21,8 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from tilewise._kernels.shared.tape import Launcher
+
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{18,})")
 _MAX_ENCODED = 1024
 _NO_WGMMA = "DISABLE_MMA_V3"
@@ -48,40 +50,32 @@ def _digest_of_kernels() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def launcher_of(compiled: Any) -> Callable[..., None]:
-    """Loads a kernel, and gives a function of the number of programs, the stream and the kernel's arguments."""
+def launcher_of(compiled: Any) -> Launcher:
+    """Loads a kernel."""
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
     if not triton.__version__.startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
-        return lambda programs, stream, *arguments: run(
-            programs, 1, 1, stream, function, metadata, None, None, None, *arguments
-        )
+        return Launcher(run, (function, metadata, None, None, None), lambda place, geometry, x: (geometry.of(x),))
     # Triton 3.6 encodes every TMA descriptor anew in Python, which takes a quarter of a call's time on the host.
     descriptors = getattr(compiled.metadata, "tensordesc_meta", None) or []
     launch = inspect.getclosurevars(run.launch).nonlocals["launcher"] if descriptors else run.launch
     fixed = (function, run.launch_cooperative_grid, run.launch_pdl, None, None, metadata, None, None, None)
-    kinds = compiled.src.signature.values()
-    places = [index for index, kind in enumerate(kinds) if isinstance(kind, str) and kind.startswith("tensordesc")]
-    metas = dict(zip(places, descriptors, strict=True))
-    leading = [(index, metas.get(index)) for index in range(max(places, default=-1) + 1)]
+    metas = dict(zip(_descriptor_places(compiled.src), descriptors, strict=True))
     encoded: dict[Any, list[Any]] = {}
 
-    def launch_directly(programs: int, stream: int, *arguments: Any) -> None:
-        """Descriptors come first among a kernel's arguments. One that is absent is None."""
-        expanded: list[Any] = []
-        for index, meta in leading:
-            descriptor = arguments[index]
-            if descriptor is None:
-                expanded.append(None)
-                continue
-            key = (descriptor.geometry, descriptor.base.data_ptr())
-            if (found := encoded.get(key)) is None:
-                if len(encoded) >= _MAX_ENCODED:
-                    encoded.clear()
-                found = encoded[key] = nvidia_driver.make_tensordesc_arg(descriptor, meta)
-            expanded += found
-        launch(programs, 1, 1, stream, *fixed, *expanded, *arguments[len(leading) :])
+    def encode(place: int, geometry: Any, tensor: Any) -> list[Any]:
+        key = (geometry, tensor.data_ptr())
+        if (found := encoded.get(key)) is None:
+            if len(encoded) >= _MAX_ENCODED:
+                encoded.clear()
+            found = encoded[key] = nvidia_driver.make_tensordesc_arg(geometry.of(tensor), metas[place])
+        return found
 
-    return launch_directly
+    return Launcher(launch, fixed, encode)
+
+
+def _descriptor_places(source: Any) -> list[int]:
+    kinds = source.signature.values()
+    return [place for place, kind in enumerate(kinds) if isinstance(kind, str) and kind.startswith("tensordesc")]
 
 
 def ptxas_may_miscompile(ptx: str) -> bool:
