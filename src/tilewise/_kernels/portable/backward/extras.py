@@ -13,7 +13,9 @@ from tilewise._kernels.portable.backward.plan import plan_sweep
 from tilewise._kernels.portable.backward.sweeps import Inputs, load_key_side, load_query_side, tile_gradients
 from tilewise._kernels.portable.scoring import Queries, positions_inside, walk_of_queries
 from tilewise._kernels.shared.band import band_of_keys
+from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.extents import Shape, dense_span
+from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rule import Rule, score_functions
 from tilewise._kernels.shared.views import View, across, address, strides_of
@@ -24,6 +26,9 @@ Extra = Callable[[Tensors, Saved, Tensor], tuple[Tensor | None, ...]]
 
 # Deterministic sums are taken in integers, in units of which the sizes of all terms add up to this many.
 _UNITS = 2.0**61
+_PROGRAMS_PER_PROCESSOR = 4
+# Keeps the memory for a bias's partial gradients linear in the length.
+_ELEMENTS_FOR_EACH_OF_Q = 4
 
 
 class Sizes(NamedTuple):
@@ -49,16 +54,30 @@ def plan_bias_gradient(problem: Problem, tensors: Tensors, saved: Saved, wanted:
     launch = Launch(bias_kernel, problem.device, **sweep.options | {"num_stages": 1})
     own_shape, dtype = tensors.bias.shape, tensors.bias.dtype
     sizes: Any = Sizes(*(1,) * (4 - len(own_shape)), *own_shape)
-    strides = strides_of(torch.empty(tuple(sizes), dtype=dtype, device="meta"))
     tiles = triton.cdiv(sizes.rows, sweep.config.rows) * triton.cdiv(sizes.keys, sweep.config.keys)
+    if apart := _takes_sequences_apart(problem, tensors, sizes, tiles):
+        sizes = sizes._replace(sequences=problem.sequences)
+    outline = torch.empty(tuple(sizes), dtype=torch.float32 if apart else dtype, device="meta")
+    allocate = plan_buffer(sizes if apart else own_shape, outline.dtype, problem.device)
+    strides, programs = strides_of(outline), sizes.sequences * sizes.heads * tiles
 
     def run(tensors: Tensors, saved: Saved, deltas: Tensor) -> tuple[Tensor]:
-        d_bias = torch.empty(own_shape, dtype=dtype, device=problem.device)
-        programs = sizes.sequences * sizes.heads * tiles
+        d_bias = allocate()
         launch(programs, View(d_bias, *strides), sizes, *sweep.arguments(tensors, saved, deltas))
-        return (d_bias,)
+        return (d_bias.sum(0).view(own_shape).to(dtype) if apart else d_bias,)
 
     return run
+
+
+def _takes_sequences_apart(problem: Problem, tensors: Tensors, sizes: Sizes, tiles: int) -> bool:
+    """Whether each sequence gets a gradient of its own, to be summed afterwards, for a bias that they all share.
+
+    Otherwise one program passes over the whole batch, and Swin's thousands of windows would run on three processors.
+    """
+    enough = _PROGRAMS_PER_PROCESSOR * required_gpu(problem.device).processors
+    elements = problem.sequences * sizes.heads * sizes.rows * sizes.keys
+    small = elements <= _ELEMENTS_FOR_EACH_OF_Q * tensors.q.numel()
+    return sizes.sequences < problem.sequences and sizes.heads * tiles < enough and small
 
 
 @triton.jit
