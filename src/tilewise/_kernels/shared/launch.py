@@ -4,6 +4,7 @@ Triton's ordinary launch takes about 79 µs on the host, and compiles anew when 
 of 16, which would make lengths part of the compile key. Here an argument's Python type alone decides its kernel type.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -19,7 +20,14 @@ from triton.backends.compiler import GPUTarget
 from tilewise._kernels import BuildError
 from tilewise._kernels.shared.gpu import INTERPRETED, Gpu, required_gpu
 from tilewise._kernels.shared.tape import Launched, Launcher, recording
-from tilewise._kernels.shared.versions import launcher_of, outside_code, ptxas_may_miscompile, source_for, without_wgmma
+from tilewise._kernels.shared.versions import (
+    building_launcher,
+    launcher_of,
+    outside_code,
+    ptxas_may_miscompile,
+    source_for,
+    without_wgmma,
+)
 from tilewise._kernels.shared.views import AlignedStride, Stride, View
 
 TYPE_NAMES = {
@@ -115,7 +123,8 @@ def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, A
         if key not in compiled_kernels:
             hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
             source = source_for(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants, hints)
-            compiled_kernels[key] = _compile_to_fit(source, options, gpu)
+            with building_launcher(source) if gpu.present else contextlib.nullcontext():
+                compiled_kernels[key] = _compile_to_fit(source, options, gpu)
     return compiled_kernels[key]
 
 

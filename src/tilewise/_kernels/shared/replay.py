@@ -44,7 +44,7 @@ def replaying(plan: _Plan) -> _Plan:
 
 
 def _names_of(arguments: tuple[Any, ...]) -> dict[int, str] | None:
-    """By each tensor's id, how a replay reaches it. None if one is given twice, as the tape cannot tell which is read."""
+    """By each tensor's id, how a replay reaches it. None if one is given twice: a tape cannot tell the two apart."""
     names = {}
     for number, argument in enumerate(arguments):
         if not isinstance(argument, tuple):

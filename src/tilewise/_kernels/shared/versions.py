@@ -6,10 +6,11 @@ import hashlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import ir
@@ -26,6 +27,19 @@ from tilewise._kernels.shared.tape import Launcher
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{18,})")
 _MAX_ENCODED = 1024
 _NO_WGMMA = "DISABLE_MMA_V3"
+_HAS_LAUNCHER_FOR_EACH_KERNEL = triton.__version__.startswith("3.6.")
+
+
+class _LauncherFacts(NamedTuple):
+    """What Triton 3.6 reads of a kernel's metadata to make a launcher. Its C depends only on the descriptors' count."""
+
+    tensordesc_meta: list[dict[str, Any]]
+    global_scratch_size: int = 0
+    global_scratch_align: int = 1
+    profile_scratch_size: int = 0
+    profile_scratch_align: int = 1
+    launch_cooperative_grid: bool = False
+    launch_pdl: bool = False
 
 
 def source_for(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], hints: dict[Any, Any]) -> Any:
@@ -53,7 +67,7 @@ def _digest_of_kernels() -> str:
 def launcher_of(compiled: Any) -> Launcher:
     """Loads a kernel."""
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    if not triton.__version__.startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
+    if not _HAS_LAUNCHER_FOR_EACH_KERNEL or run.global_scratch_size or run.profile_scratch_size:
         return Launcher(run, (function, metadata, None, None, None), lambda place, geometry, x: (geometry.of(x),))
     # Triton 3.6 encodes every TMA descriptor anew in Python, which takes a quarter of a call's time on the host.
     descriptors = getattr(compiled.metadata, "tensordesc_meta", None) or []
@@ -71,6 +85,28 @@ def launcher_of(compiled: Any) -> Launcher:
         return found
 
     return Launcher(launch, fixed, encode)
+
+
+@contextlib.contextmanager
+def building_launcher(source: Any) -> Iterator[None]:
+    """Meanwhile fills Triton's cache with the modules that loading this kernel takes, each a run of the C compiler."""
+
+    def build() -> None:
+        # Whatever fails here fails again in `launcher_of`, where the caller sees it.
+        with contextlib.suppress(Exception):
+            launcher_class = triton.runtime.driver.active.launcher_cls
+            if _HAS_LAUNCHER_FOR_EACH_KERNEL:
+                launcher_class(source, _LauncherFacts([{}] * len(_descriptor_places(source))))
+
+    builder = threading.Thread(target=build)
+    # Once the main thread has ended, Python 3.12 starts no more threads.
+    with contextlib.suppress(RuntimeError):
+        builder.start()
+    try:
+        yield
+    finally:
+        if builder.is_alive():
+            builder.join()
 
 
 def _descriptor_places(source: Any) -> list[int]:
