@@ -47,11 +47,10 @@ def scaled_dot_product_attention(
         (..., heads, queries, v_dim). A row that sees no key gives zeros. The output has query's memory order if the
         inputs have four dimensions and none broadcasts, and is contiguous otherwise.
     """
-    given, repeat_key = (query, key, value), None
-    if attn_mask is None:
-        repeated, repeat_key = repeats.attend(("sdpa", dropout_p, is_causal, scale, enable_gqa), given)
-        if repeated is not None:
-            return repeated
+    given = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    repeated, repeat_key = repeats.attend(("sdpa", dropout_p, is_causal, scale, enable_gqa), given)
+    if repeated is not None:
+        return repeated
     if not (
         isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)
         and query.layout is key.layout is value.layout is strided

@@ -75,12 +75,26 @@ def backward(ctx: Any, d_out: Tensor | None, d_stats: Tensor | None) -> tuple[Te
     out, stats, *inputs = ctx.saved_tensors
     if ctx.options.stat_planes != TRAINING_STATS:
         raise RuntimeError("this attention call was traced without gradients; trace it with inputs that require them")
+    wanted = ctx.needs_input_grad
+    found = from_upstream(Tensors(*inputs), ctx.options, out, stats, d_out, d_stats, wanted[3])
+    return found + (None,) * (len(wanted) - len(found))
+
+
+def from_upstream(
+    tensors: Tensors,
+    options: Options,
+    out: Tensor,
+    stats: Tensor,
+    d_out: Tensor | None,
+    d_stats: Tensor | None,
+    bias_gradient: bool,
+) -> tuple[Any, ...]:
+    """`gradients`, for whatever autograd hands on."""
     d_out = torch.zeros_like(out) if d_out is None else strided(d_out)
-    saved, wanted = Saved(out, stats, d_out, None if d_stats is None else strided(d_stats)[0]), ctx.needs_input_grad
+    saved = Saved(out, stats, d_out, None if d_stats is None else strided(d_stats)[0])
     # For is_grads_batched, torch runs an operator once for each upstream gradient.
     batched = is_legacy_batchedtensor(d_out) or (d_stats is not None and is_legacy_batchedtensor(d_stats))
-    found = (_through_operator if batched else gradients)(Tensors(*inputs), ctx.options, saved, wanted[3])
-    return found + (None,) * (len(wanted) - len(found))
+    return (_through_operator if batched else gradients)(tensors, options, saved, bias_gradient)
 
 
 def attend_with_gradients(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,11 @@ def in_memory(upstream: Tensor) -> Tensor:
     return strided(upstream)
 
 
+def is_in_memory(upstream: Tensor) -> bool:
+    """Whether a kernel can read it as it is."""
+    return upstream.layout is torch.strided and not (upstream._is_zerotensor() or is_legacy_batchedtensor(upstream))
+
+
 def strided(upstream: Tensor) -> Tensor:
     """Autograd may hand on a sparse gradient, as `gather` can, or zeros with no memory behind them, as `sgn` does."""
     if upstream.layout is not torch.strided:

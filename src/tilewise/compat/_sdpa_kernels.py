@@ -64,7 +64,7 @@ def _as_torch_would(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A program may rely on what is special to the backend that torch would choose for it."""
-    if query.device.type not in ("cuda", "cpu"):
+    if not (query.is_cuda or query.is_cpu):
         raise NotImplementedError(f"tilewise has no kernels for {query.device.type} tensors")
     call = (query, key, value, attn_mask, dropout_p, is_causal)
     backend = _torchs_choice(*call, scale=scale, enable_gqa=enable_gqa)
@@ -74,7 +74,15 @@ def _as_torch_would(
         settings = (dropout_p, is_causal, is_causal, scale, functools.partial(twice_differentiable, warn_of_torch))
         return attend_broadcasting(query, key, value, attn_mask, enable_gqa, settings)
     out = scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if backend == _EFFICIENT and out.ndim == 4 else out
+    return _token_by_token(out) if backend == _EFFICIENT and out.ndim == 4 else out
+
+
+def _token_by_token(out: Tensor) -> Tensor:
+    """It usually lies so already, and then two views would only cost time, forward and backward."""
+    _, heads, length, dim = out.shape
+    if out.stride() == (length * heads * dim, dim, heads * dim, 1):
+        return out
+    return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
