@@ -108,6 +108,12 @@ def test_mask_and_bias_broadcast(backend, shape):
     check_dense(backend, *backend.qkv(40, 70, batch=2, kv_heads=1), mask=mask, bias=bias, causal=len(shape) == 2)
 
 
+@pytest.mark.parametrize("keys", [49, 150], ids=["sequences apart", "too many keys for that"])
+def test_gradient_of_a_bias_that_many_windows_share(backend, keys):
+    q, k, v = backend.qkv(49, keys, batch=backend.size(3, 300), dim=32)
+    check_dense(backend, q, k, v, bias=backend.normal(1, 2, 49, keys))
+
+
 def test_padding_mask_that_hides_whole_blocks(backend):
     keys = torch.arange(400, device=backend.device)
     mask = torch.stack([keys < 100, keys >= 290, (keys < 3) | (keys > 390), keys < 0])[:, None, None]

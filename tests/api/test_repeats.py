@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
 from tests.support.backends import CPU, CUDA, HAS_GPU
-from tests.support.memory import GuardBands
+from tests.support.memory import GuardBands, assert_same_bits
 from tilewise import _dispatch
+from tilewise._ops import repeated_training
 
 DEVICE = CUDA if HAS_GPU else CPU
 
@@ -45,6 +46,12 @@ def scores():
     }
 
 
+def dense():
+    others = {"causal": True, "mask": normal(8, 8) > 0, "bias": normal(8, 8), "dropout_p": 0.5, "q_scale": 2.0}
+    others |= {"precision": "fp8", "deterministic": True} | scores()
+    return tilewise.attention, qkv("q", "k", "v"), others
+
+
 def cached():
     others = {"k": normal(2, 2, 8, 64), "v": normal(2, 2, 8, 64), "q_offsets": ints(0, 1, 2), "causal": False}
     others |= {"block_table": ints([1], [0]), "cache_rows": ints(1, 0), "left_padding": ints(1, 1), "splits": 2}
@@ -59,7 +66,7 @@ def sdpa():
 
 
 # Each gives a public call, its required arguments, and a value other than the default for each of the rest.
-each_call = pytest.mark.parametrize("example", [cached, sdpa])
+each_call = pytest.mark.parametrize("example", [dense, cached, sdpa])
 
 
 class Checked(Exception):
@@ -135,7 +142,8 @@ def test_every_other_kind_of_tensor_makes_another_call(repeats, example):
 def test_a_mode_makes_another_call(repeats, example):
     call, required, _ = example()
     call(**required)
-    for mode in (torch.autocast(DEVICE.type, torch.float16), FlopCounterMode(), torch.autograd.forward_ad.dual_level()):
+    counting = FlopCounterMode(display=False)
+    for mode in (torch.autocast(DEVICE.type, torch.float16), counting, torch.autograd.forward_ad.dual_level()):
         with mode:
             assert not repeats(call, **required)
 
@@ -193,3 +201,93 @@ def test_a_repeat_appends_and_autograd_sees_the_write(repeats, paged):
     _dispatch.forget_plans()
     assert not repeats(call, **required, **new)
     assert call(**required, **new).equal(found)
+
+
+def trained(*inputs, d_out, **options):
+    """The output and the gradients, by place."""
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    out = tilewise.scaled_dot_product_attention(*inputs)
+    found = torch.autograd.grad(out, [x for x in inputs if x.requires_grad], d_out, **options)
+    return dict(enumerate((out, *found)))
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """The inputs of a call whose forward and backward passes both repeat, and an upstream gradient."""
+    monkeypatch.setattr(_dispatch, "_plans", {})
+    *inputs, d_out = qkv("q", "k", "v", "d_out").values()
+    for _ in range(2):
+        trained(*inputs, d_out=d_out)
+    return inputs, d_out
+
+
+@pytest.mark.parametrize("mask", [None, torch.Tensor.bfloat16, torch.Tensor.signbit], ids=["plain", "bias", "mask"])
+def test_both_passes_of_a_training_call_repeat(monkeypatch, mask):
+    monkeypatch.setattr(_dispatch, "_plans", {})
+
+    def drawn():
+        return [*qkv("q", "k", "v").values(), *([mask(normal(8, 8))] if mask else [])]
+
+    inputs, d_out = drawn(), normal(2, 2, 8, 64)
+    wanted = trained(*inputs, d_out=d_out)
+    trained(*drawn(), d_out=normal(2, 2, 8, 64))
+    monkeypatch.delattr(repeated_training, "from_upstream")
+    monkeypatch.delattr(_dispatch, "forward")
+    assert_same_bits(trained(*inputs, d_out=d_out), wanted)
+
+
+UPSTREAM = {
+    "strided": lambda x: torch.stack([x, x], -1)[..., 0],
+    "misaligned": lambda x: GuardBands().place(x, misalign=1),
+    "negated": lambda x: torch._neg_view(-x),
+    "sparse": torch.Tensor.to_sparse,
+}
+
+
+@pytest.mark.parametrize("change", UPSTREAM.values(), ids=UPSTREAM)
+def test_a_repeat_takes_another_kind_of_upstream_gradient(warm, change):
+    inputs, d_out = warm
+    wanted = trained(*inputs, d_out=d_out)
+    for upstream in (change(d_out), change(d_out), d_out):
+        torch.testing.assert_close(trained(*inputs, d_out=upstream), wanted)
+
+
+def test_a_repeat_takes_a_batch_of_upstream_gradients(warm):
+    inputs, d_out = warm
+    found = trained(*inputs, d_out=torch.stack([d_out, d_out]), is_grads_batched=True)
+    torch.testing.assert_close(found[1][1], trained(*inputs, d_out=d_out)[1])
+
+
+def test_a_repeat_takes_saved_tensors_that_a_hook_has_laid_out_anew(warm):
+    inputs, d_out = warm
+    wanted = trained(*inputs, d_out=d_out)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.transpose(1, 2).contiguous(), lambda x: x.transpose(1, 2)
+    ):
+        for _ in range(2):
+            torch.testing.assert_close(trained(*inputs, d_out=d_out), wanted)
+
+
+def test_a_repeat_has_no_second_derivative(warm):
+    inputs, d_out = warm
+    with pytest.raises(RuntimeError, match="second derivative"):
+        trained(*inputs, d_out=d_out, create_graph=True)[1].sum().backward()
+
+
+def test_a_repeat_follows_torchs_switch_for_determinism(warm, monkeypatch):
+    (inputs, d_out), seen, backward = warm, [], _dispatch.backward
+    monkeypatch.setattr(_dispatch, "backward", lambda *call: seen.append(call[1].deterministic) or backward(*call))
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        trained(*inputs, d_out=d_out)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert seen == [True]
+
+
+def test_a_repeat_notices_an_input_changed_in_place(warm):
+    (q, k, v), d_out = warm
+    out = tilewise.scaled_dot_product_attention(*(x.detach().requires_grad_() for x in (q, k, v)))
+    k.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward(d_out)

@@ -152,6 +152,7 @@ def launched(monkeypatch):
         original(self, *arguments)
 
     monkeypatch.setattr(launch, "__call__", recording)
+    monkeypatch.setattr("tilewise._dispatch._plans", {})
     return names
 
 

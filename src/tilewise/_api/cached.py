@@ -104,9 +104,9 @@ def cached_attention(
     if k is not None or v is not None:
         given += (k, v)
     if (
-        q_offsets is cache_rows is left_padding is rotary is alibi_slopes is sinks is None
-        and indices is parents is k_scale is v_scale is out is None
-        and return_lse is rotary_interleaved is False
+        None is q_offsets is cache_rows is left_padding is rotary is alibi_slopes is sinks
+        and None is indices is parents is k_scale is v_scale is out
+        and False is return_lse is rotary_interleaved
     ):
         window = None if window is None else int_pair("window", window)
         settings = ("cached", causal, scale, window, chunk, softcap, batch_invariant, splits, backend)

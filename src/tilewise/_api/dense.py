@@ -77,7 +77,7 @@ def attention(
     """
     given, key = (q, k, v), None
     if (
-        alibi_slopes is sinks is mask is bias is indices is q_scale is k_scale is v_scale is precision is out is None
+        None is alibi_slopes is sinks is mask is bias is indices is q_scale is k_scale is v_scale is precision is out
         and return_lse is False
     ):
         window = None if window is None else arguments.int_pair("window", window)

@@ -19,7 +19,7 @@ _Plan = TypeVar("_Plan", bound=Callable[..., Any])
 _SOURCE = """\
 def bind(plan, entered, ready_stream, {constants}):
     def replay({given}, *more):
-        if more or entered.tables or (stream := ready_stream()) is None:
+        if more or entered.tables or {unlike}(stream := ready_stream()) is None:
             return plan({given}, *more)
         {body}
     return replay
@@ -32,38 +32,22 @@ def replaying(plan: _Plan) -> _Plan:
     def record(*arguments: Any) -> Any:
         nonlocal current
         # Under a SharedSchedule, what a plan launches depends on the calls before it.
-        if entered.tables or (names := _names_of(arguments)) is None:
+        if entered.tables or not all(isinstance(argument, tuple) for argument in arguments):
             return plan(*arguments)
         tape = Tape()
         result = tape.record(plan, arguments)
-        current = _written_out(plan, len(arguments), names, tape, result)
+        current = _written_out(plan, arguments, tape, result)
         return result
 
     current: Callable[..., Any] = record
     return cast(_Plan, lambda *arguments: current(*arguments))
 
 
-def _names_of(arguments: tuple[Any, ...]) -> dict[int, str] | None:
-    """By each tensor's id, how a replay reaches it. None if one is given twice: a tape cannot tell the two apart."""
-    names = {}
-    for number, argument in enumerate(arguments):
-        if not isinstance(argument, tuple):
-            return None
-        for place, member in enumerate(argument):
-            if isinstance(member, Tensor):
-                if id(member) in names:
-                    return None
-                names[id(member)] = f"given{number}[{place}]"
-    return names
-
-
-def _written_out(
-    plan: Callable[..., Any], count: int, names: dict[int, str], tape: Tape, result: Any
-) -> Callable[..., Any]:
+def _written_out(plan: Callable[..., Any], arguments: tuple[Any, ...], tape: Tape, result: Any) -> Callable[..., Any]:
     launches = [step for step in tape.steps if isinstance(step, Launched)]
     if not tape.complete or not launches:
         return plan
-    writer = _Writer(names)
+    writer = _Writer(arguments)
     try:
         for step in tape.steps:
             writer.obtain(step) if isinstance(step, Obtained) else writer.launch(step)
@@ -72,7 +56,8 @@ def _written_out(
         return plan
     source = _SOURCE.format(
         constants=", ".join(f"constant{number}" for number in range(len(writer.constants))),
-        given=", ".join(f"given{number}" for number in range(count)),
+        given=", ".join(f"given{number}" for number in range(len(arguments))),
+        unlike="".join(f"{name} is not {other} or " for name, other in writer.twins),
         body="\n        ".join(writer.lines),
     )
     return _binder(source)(plan, entered, launches[0].ready_stream, *writer.constants)
@@ -91,11 +76,19 @@ class _UnknownTensor(Exception):
 
 
 class _Writer:
-    def __init__(self, names: dict[int, str]) -> None:
+    """`twins` are pairs of names for one tensor. A tape cannot tell which was read, so it serves only such calls."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
         self.lines: list[str] = []
         self.constants: list[Any] = []
-        self._names = names
+        self.twins: list[tuple[str, str]] = []
+        self._names: dict[int, str] = {}
         self._addresses: dict[int, str] = {}
+        for number, argument in enumerate(arguments):
+            for place, member in enumerate(argument):
+                name = f"given{number}[{place}]"
+                if isinstance(member, Tensor) and self._names.setdefault(id(member), name) != name:
+                    self.twins.append((name, self._names[id(member)]))
 
     def obtain(self, step: Obtained) -> None:
         name = self._names[id(step.tensor)] = f"buffer{len(self.lines)}"
