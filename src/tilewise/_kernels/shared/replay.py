@@ -28,6 +28,7 @@ def bind(plan, entered, ready_stream, {constants}):
 
 def replaying(plan: _Plan) -> _Plan:
     """For a plan that does the same on every run from now on. Only a call on tuples of tensors is replayed."""
+    current: Callable[..., Any]
 
     def record(*arguments: Any) -> Any:
         nonlocal current
@@ -39,7 +40,7 @@ def replaying(plan: _Plan) -> _Plan:
         current = _written_out(plan, arguments, tape, result)
         return result
 
-    current: Callable[..., Any] = record
+    current = record
     return cast(_Plan, lambda *arguments: current(*arguments))
 
 
