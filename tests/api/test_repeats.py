@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
@@ -291,3 +292,13 @@ def test_a_repeat_notices_an_input_changed_in_place(warm):
     k.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.backward(d_out)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_repeat_recomputes_a_checkpointed_first_call(monkeypatch, reentrant):
+    *inputs, d_out = qkv("q", "k", "v", "d_out").values()
+    wanted = trained(*inputs, d_out=d_out)
+    monkeypatch.setattr(_dispatch, "_plans", {})
+    leaves = [x.requires_grad_() for x in inputs]
+    checkpoint(tilewise.scaled_dot_product_attention, *leaves, use_reentrant=reentrant).backward(d_out)
+    torch.testing.assert_close([x.grad for x in leaves], [*wanted.values()][1:])

@@ -93,6 +93,10 @@ def appending(q, k_cache, v_cache, lengths, table, k, v):
     return tilewise.cached_attention(q, k_cache, v_cache, lengths, block_table=table, k=k, v=v)
 
 
+def with_function(q, k, v, table):
+    return tilewise.flex_attention(q, k, v, lambda score, b, h, row, key: score + table[b, h, row, 0])
+
+
 hopper = functools.partial(tilewise.attention, backend="hopper")
 portable = functools.partial(tilewise.attention, backend="triton")
 CALLS = {
@@ -100,6 +104,7 @@ CALLS = {
     "persistent": (functools.partial(hopper, causal=True), lambda: qkv(dim=128)),
     "portable": (portable, qkv),
     "masked": (lambda q, k, v, mask: hopper(q, k, v, mask=mask), lambda: [*qkv(dim=128), ints(200, 200).bool()]),
+    "function": (with_function, lambda: [*qkv(), qkv()[0]]),
     "packed": (tilewise.varlen_attention, lambda: [*halves(*[(200, 2, 64)] * 3), ints(3)]),
     "decode": (tilewise.cached_attention, lambda: [*qkv(1, 300), ints(2)]),
     "drafts": (tilewise.cached_attention, lambda: [*qkv(4, 300), ints(2)]),
@@ -125,10 +130,10 @@ def test_a_replay_launches_what_its_plan_would(launches, call, make):
 
 
 def test_a_tape_of_one_tensor_in_two_places_does_not_serve_two(launches):
-    q, k, v = qkv()
-    planned = launches.of(hopper, q, k, v)
-    launches.of(hopper, q, k, k)
-    assert [launches.of(hopper, q, k, v) for _ in range(2)] == [planned] * 2
+    q, k, v, table = CALLS["function"][1]()
+    planned = launches.of(with_function, q, k, v, table)
+    launches.of(with_function, q, k, v, q)
+    assert [launches.of(with_function, q, k, v, table) for _ in range(2)] == [planned] * 2
 
 
 def test_an_output_that_is_offered_is_written(launches):

@@ -86,13 +86,12 @@ class _Writer:
         self._names: dict[int, str] = {}
         self._addresses: dict[int, str] = {}
         for number, argument in enumerate(arguments):
-            for place, member in enumerate(argument):
-                name = f"given{number}[{place}]"
-                if isinstance(member, Tensor) and self._names.setdefault(id(member), name) != name:
-                    self.twins.append((name, self._names[id(member)]))
+            self._take(f"given{number}", argument)
 
     def obtain(self, step: Obtained) -> None:
         name = self._names[id(step.tensor)] = f"buffer{len(self.lines)}"
+        # A stream's ticket counter is the same tensor each time, but not while a graph is captured.
+        self._addresses.pop(id(step.tensor), None)
         self.lines.append(f"{name} = {self._constant(step.again)}()")
 
     def launch(self, step: Launched) -> None:
@@ -113,6 +112,13 @@ class _Writer:
             return self._constant(value)
         members = f"({', '.join(map(self.result, value))},)"
         return members if type(value) is tuple else f"tuple.__new__({self._constant(type(value))}, {members})"
+
+    def _take(self, name: str, value: Any) -> None:
+        if isinstance(value, tuple):
+            for place, member in enumerate(value):
+                self._take(f"{name}[{place}]", member)
+        elif isinstance(value, Tensor) and self._names.setdefault(id(value), name) != name:
+            self.twins.append((name, self._names[id(value)]))
 
     def _argument(self, value: Any) -> str:
         if isinstance(value, Tensor):
