@@ -31,6 +31,7 @@ def tables(backend, monkeypatch):
             made.append(arguments[0])
 
     monkeypatch.setattr(Launch, "__call__", recording)
+    monkeypatch.setattr("tilewise._dispatch._plans", {})
     return made
 
 

@@ -64,7 +64,7 @@ def running(model, **options):
         try:
             engine = LLM(str(model), **defaults | options)
             layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-            assert {layer.attn_backend.get_name() for layer in layers} == {"TILEWISE"}
+            assert {layer.attn_backend.get_name() for layer in layers} == {(defaults | options)["attention_backend"]}
             yield engine
         finally:
             if engine is not None:

@@ -104,6 +104,33 @@ def test_speculative_decoding(name, tmp_path):
     assert_matches(model, results)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_log_probabilities_match_flash_attention_in_bfloat16(cache, tmp_path):
+    """The other tests are in float32, which the Hopper kernels do not take."""
+    settings = GROUPED | {"head_dim": 128, "max_position_embeddings": 4096, "initializer_range": 0.1}
+    model, prompts = tiny(tmp_path, "llama", settings), random_prompts(5, 3000, 700, 129)
+    options = {"dtype": "bfloat16", "max_model_len": 4096, "max_num_batched_tokens": 512, "skip_tokenizer_init": True}
+    with running(tmp_path, kv_cache_dtype=cache, **options) as engine:
+        results = generate(engine, prompts, 24, logprobs=0)
+    tolerance = 0.05 if cache == "auto" else 0.15
+    assert_matches(model, results, tolerance)
+    wholes = [[*result.prompt_token_ids, *result.outputs[0].token_ids] for result in results]
+    with running(tmp_path, kv_cache_dtype=cache, attention_backend="FLASH_ATTN", **options) as engine:
+        for ours, whole, theirs in zip(results, wholes, generate(engine, wholes, 1, prompt_logprobs=0), strict=True):
+            steps = zip(theirs.prompt_logprobs[-24:], whole[-24:], strict=True)
+            wanted = torch.tensor([step[token].logprob for step, token in steps])
+            torch.testing.assert_close(log_probabilities(ours), wanted, atol=tolerance, rtol=0)
+
+
+@pytest.mark.hopper
+def test_latent_attention_in_bfloat16(tmp_path):
+    model = tiny(tmp_path, "deepseek_v2", LATENT | {"initializer_range": 0.05})
+    options = {"dtype": "bfloat16", "max_model_len": 1024, "max_num_batched_tokens": 256, "skip_tokenizer_init": True}
+    with running(tmp_path, **options) as engine:
+        assert_matches(model, generate(engine, random_prompts(5, 900, 129), 24, logprobs=0), tolerance=0.05)
+
+
 def test_an_encoder_with_a_window(tmp_path):
     settings = SMALL | {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2}
     model, prompts = tiny(tmp_path, "modernbert", settings, transformers.AutoModel), random_prompts(5, 40, 17)

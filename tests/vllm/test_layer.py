@@ -1,5 +1,6 @@
 """One layer against float64, on the engine's cache layouts and with its padding."""
 
+import copy
 import functools
 from types import SimpleNamespace
 
@@ -154,6 +155,24 @@ def test_one_graph_serves_any_mix_of_chunks_and_decodes(monkeypatch, invariant):
         getattr(step, name).copy_(getattr(new_step, name))
     graph.replay()
     model.check(out.split([20, 1, 3, PADDED_TOKENS])[:3], SECOND, causal=True)
+
+
+@pytest.mark.parametrize("same_layer", [True, False])
+def test_lengths_that_change_in_place_get_a_new_schedule(on, same_layer):
+    """A drafting engine uses one step several times, and either runs a layer again or tells the builder."""
+    model = Model(on)
+    model.step(FIRST)
+    (tokens, step), (new_tokens, new_step) = (model.prepare([(n, n + 1) for n in (at, 7, 29)]) for at in (9, 50))
+    model.run(tokens, step)
+    for name in ("seq_lens", "slot_mapping"):
+        getattr(step, name).copy_(getattr(new_step, name))
+    earlier = model.impl
+    if not same_layer:
+        model.impl = copy.copy(earlier)
+        model.builder.update_draft_decode_metadata(step)
+    model.check(
+        model.run(new_tokens, step).split([1, 1, 1, PADDED_TOKENS])[:3], [(50, 51), (7, 8), (29, 30)], causal=True
+    )
 
 
 def test_causal_for_each_request_is_refused():

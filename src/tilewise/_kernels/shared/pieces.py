@@ -69,7 +69,8 @@ def write_pieces(table: tl.tensor, places: tl.tensor, piece: Piece, wanted: tl.t
 
 @triton.jit
 def read_piece(table: tl.tensor, place: tl.tensor, PACKED: tl.constexpr) -> Piece:
-    entry, cells = table + (place + 1).to(tl.int64) * FIELDS, ()
+    entry = table + (place + 1).to(tl.int64) * FIELDS
+    cells: tl.tuple = ()
     for index in tl.static_range(FIELDS):
         cells += (tl.load(entry + index),)
     zero = cells[0] * 0
