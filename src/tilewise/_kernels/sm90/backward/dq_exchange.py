@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
 
 from tilewise._kernels.gluon.descriptors import Port, query_origin
-from tilewise._kernels.gluon.rings import Ring, as_matrix, await_full, slot_of, tile_buffers, unreleased_ring
+from tilewise._kernels.gluon.rings import Ring, as_matrix, slot_of, tile_buffers, unreleased_ring
 from tilewise._kernels.shared.extents import Span
 from tilewise._kernels.shared.rowwise import shuffle_columns
 from tilewise._kernels.shared.versions import tma_add
@@ -43,13 +43,13 @@ def new_staging(dq_sum: gl.base_value) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def share(ring: Ring, d_products: gl.tensor, HALF: gl.constexpr) -> None:
-    """The slot is free: `start` awaited the other warpgroup's last dS, which it published after reading this one."""
+    """The slot is free: this step awaited the other warpgroup's last dS, which it published after reading this one."""
     ring.slots.index(slot_of(ring)).slice(HALF * ROWS, ROWS).store(d_products)
 
 
 @gluon.jit
 def start(ring: Ring, keys: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.base_value:
-    await_full(ring)
+    """The caller has awaited the slot."""
     d_products = ring.slots.index(slot_of(ring))
     if d_products.shape[1] > HALF_SIDE:
         d_products = d_products.slice(HALF * HALF_SIDE, HALF_SIDE, dim=1)

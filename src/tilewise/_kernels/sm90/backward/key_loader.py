@@ -58,6 +58,8 @@ class Feeds(NamedTuple):
 def load_key_tiles(work: Work, feeds: Feeds, stats: Stats, deltas: gl.tensor, rule: Rule, config: gl.constexpr) -> None:
     total, ticket = ticket_count(work.schedule, work.shape, config.keys, BY_KEYS=True), gl.program_id(0)
     letters, held, ring = feeds.mailbox, feeds.held, feeds.stream.ring
+    # The compiler would leave this division in the loop, where it costs over 1%.
+    unscale = 1.0 / rule.factor
     while ticket < total:
         tile = tile_of(ticket, work.schedule, work.shape, config.keys, BY_KEYS=True)
         letter = mailbox.letter_about(work, tile, list_of(work, tile))
@@ -68,7 +70,7 @@ def load_key_tiles(work: Work, feeds: Feeds, stats: Stats, deltas: gl.tensor, ru
         for step in range(course.steps):
             block = upcoming_block(cursor)
             following_head, cursor = advance(head, cursor)
-            _fill_stream(feeds.stream, moved(ring, step), work.shape, stats, deltas, tile, head, block, rule, config)
+            _fill_stream(feeds.stream, moved(ring, step), work.shape, stats, deltas, tile, head, block, unscale, config)
             # In the order in which the last tile lets go of their slots.
             if step == (0 if config.key_slots > 1 else gl.minimum(course.steps - 1, 1)):
                 fill_keys(held.k, feeds.source, place, tile.rank, config)
@@ -90,7 +92,7 @@ def _fill_stream(
     tile: Tile,
     head: gl.tensor,
     block: Block,
-    rule: Rule,
+    unscale: gl.tensor,
     config: gl.constexpr,
 ) -> None:
     """Statistics go through registers, not TMA: they need no alignment that way, and absent rows get their +inf."""
@@ -98,7 +100,7 @@ def _fill_stream(
     lane = gl.arange(0, config.rows, gl.BlockedLayout([1], [32], [1], [0]))
     row_stats = load_stats(stats, deltas, row_index(shape, span, head, first) + lane, lane < span.q_length - first)
     ragged_keys = (tile.rank + 1) * config.keys > span.k_length
-    unscaled_lse = row_stats[0] * (1.0 / rule.factor)
+    unscaled_lse = row_stats[0] * unscale
     moderate = (gl.abs(row_stats[0]) < _ADDEND_LIMIT) & (gl.abs(unscaled_lse) < INFINITY)
     careful = (ptx.uniform(gl.max(gl.where(moderate, 0, 1), 0)) != 0) | ragged_keys | block.masked
 

@@ -16,6 +16,7 @@ from tilewise._kernels.gluon.rings import (
     acquire,
     alongside,
     as_matrix,
+    await_full,
     held,
     publish,
     read_cell,
@@ -96,6 +97,9 @@ def take_step(
     kept = 1.0
     if rule.dropout is not None:
         kept = where_kept(rule.dropout.keep_scale, weights, rule, rows, step.block, config)
+    if behind is not None:
+        # Here the wait lies in the shadow of a product. Just ahead of dQ it is 1 to 2% slower.
+        await_full(alongside(sweep.exchange.ring, behind.ring))
     if MAKES_DK:
         d_weights = _await_d_weights_less_delta(pending_d_weights, kept, step, sweep.stream, config)
         d_products = as_operand(times_slope(weights, slope, config) * d_weights, dk, d_out.dtype)

@@ -13,7 +13,17 @@ from tilewise._kernels.gluon.descriptors import Port
 from tilewise._kernels.gluon.fragments import row_numbers
 from tilewise._kernels.gluon.key_source import KeyRings, KeySource, both_moved
 from tilewise._kernels.gluon.mailbox import Work
-from tilewise._kernels.gluon.rings import Ring, await_full, cells, moved, new_ring, release, tile_buffers, tile_ring
+from tilewise._kernels.gluon.rings import (
+    Ring,
+    alongside,
+    await_full,
+    cells,
+    moved,
+    new_ring,
+    release,
+    tile_buffers,
+    tile_ring,
+)
 from tilewise._kernels.gluon.scoring import Rows
 from tilewise._kernels.gluon.staged_bias import new_staged_bias
 from tilewise._kernels.shared.band import band_of_queries
@@ -161,6 +171,7 @@ def _end_sweep(ring: Ring, course: Course, sweep: Sweep, HALF: gl.constexpr) -> 
         if given(sweep.exchange):
             last_block = upcoming_block(cursor_at(course.walk, course.walk.stop - 1))
             last = Step(moved(ring, course.steps - 1), course.last_head, last_block)
+            await_full(alongside(sweep.exchange.ring, last.ring))
             dq = warpgroup_mma_wait(0, deps=[start_dq(last, last, sweep, HALF)])
         release(sweep.held.k)
         if given(sweep.exchange):
