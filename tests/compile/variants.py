@@ -70,6 +70,12 @@ def serving():
     ).sum().backward()
 
 
+def latent(dtype, **lists):
+    q, cache, table = _zeros(2, 16, 2, 576), _zeros(4, 1, 64, 576, dtype=dtype), _zeros(2, 2, dtype=torch.int32)
+    options = {name: _zeros(*shape, dtype=torch.int32) for name, shape in lists.items()}
+    tilewise.cached_attention(q, cache, cache[..., :512], table[0], block_table=table, backend="hopper", **options)
+
+
 HOPPER = {
     "64": lambda: dense(64, backend="hopper", train=True),
     "128": lambda: dense(128, backend="hopper", train=True),
@@ -83,6 +89,10 @@ HOPPER = {
     "bias": lambda: dense(128, backend="hopper", train=True, bias=_zeros(4, 512, 512)),
     "padding": lambda: dense(128, backend="hopper", mask=_zeros(2, 1, 1, 512, dtype=torch.bool)),
     "flex": lambda: flex(128, backend="hopper"),
+    "drafts": lambda: cached(8, 128, backend="hopper", page_size=16),
+    "fp8 cache": lambda: cached(8, 128, backend="hopper", cache_dtype=FP8, page_size=16),
+    "latent": lambda: latent(torch.bfloat16),
+    "fp8 top-k": lambda: latent(FP8, indices=(2, 1, 2, 64)),
 }
 PORTABLE = {
     "64": lambda: dense(64, backend="triton", train=True),
@@ -115,7 +125,7 @@ def main(table, capability, *names):
     from tilewise._tools.inspect.offline import kernels_behind
 
     def facts(kernel):
-        on_hopper = kernel.src.fn.is_gluon()
+        on_hopper = kernel.src.fn.is_gluon() and "wgmma" in kernel.asm["ptx"]
         return {"name": kernel.name, "shared": kernel.metadata.shared} | (hopper_facts(kernel) if on_hopper else {})
 
     calls = {"hopper": HOPPER, "portable": PORTABLE}[table]
