@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tilewise._checks.fp8 import check_fp8_weights
 from tilewise._checks.functions import check_functions
 from tilewise._checks.serving import check_indices, check_parents, check_qv, check_token_scales, check_writable
 from tilewise._problem import (
@@ -32,7 +33,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     """Checks a call and says what it computes."""
     q, k, v = tensors[:3]
     _check_devices(q, named_tensors(tensors))
-    _check_dtypes(tensors)
+    _check_dtypes(tensors, options)
     sequences = _check_sequences(tensors)
     _check_heads_and_dims(tensors, options)
     _check_numbers(options)
@@ -47,6 +48,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     _check_score_options(tensors, sequences)
     _check_scales(tensors, sequences)
     check_functions(tensors, options)
+    check_fp8_weights(tensors, options)
     check_qv(tensors)
     check_indices(tensors, options)
     check_parents(tensors, options)
@@ -80,6 +82,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         splits=options.splits,
         chunk=None if options.chunk is None else min(options.chunk, 2 * MAX_LENGTH),
         functions=options.functions or NO_FUNCTIONS,
+        fp8_weights=options.fp8_weights,
     )
 
 
@@ -163,12 +166,12 @@ def _check_devices(q: Tensor, named: Mapping[str, Tensor | None]) -> None:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}; move them to one device")
 
 
-def _check_dtypes(tensors: Tensors) -> None:
+def _check_dtypes(tensors: Tensors, options: Options) -> None:
     q, k, v = tensors[:3]
     if tensors.cache_lengths is None and q.dtype in FP8_DTYPES:
         if k.dtype not in FP8_DTYPES or v.dtype not in FP8_DTYPES + HALF_DTYPES:
             raise TypeError(f"q is {q.dtype}, k {k.dtype} and v {v.dtype}; FP8 q needs FP8 k, and FP8 or 16-bit v")
-        if tensors.q_offsets is not None:
+        if tensors.q_offsets is not None and not options.fp8_weights:
             raise TypeError(f"q is {q.dtype}, which packed batches do not take; use float16 or bfloat16")
         return
     if q.dtype not in FLOAT_DTYPES:

@@ -87,6 +87,24 @@ def pin_pairs(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pack_fours(x: gl.tensor) -> gl.tensor:
+    """Each four bytes in the first of four int32, and the rest undefined. A loop would carry the bytes one by one."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $4;", "=r,=r,=r,=r,r", [x], gl.int32, False, 4)
+
+
+@gluon.jit
+def unpack_e4m3(packed: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [packed], gl.float8e4nv, False, 4)
+
+
+@gluon.jit
+def keep_branch() -> None:
+    """A loop that runs once. Without it, ptxas may predicate all that a rare branch holds, and issue it every time."""
+    PTX: gl.constexpr = "{.reg .pred none; AGAIN: activemask.b32 $0; setp.eq.b32 none, $0, 0; @none bra.uni AGAIN;}"
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def any_in_warp(flags: gl.tensor) -> gl.tensor:
     """Whether a flag is set in any of this warp's 16 rows, as a scalar that other warps may disagree on.
 

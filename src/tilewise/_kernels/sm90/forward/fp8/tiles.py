@@ -1,0 +1,72 @@
+"""Tile sizes of the kernel with both products in FP8."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewise._kernels.shared.integers import table_width
+from tilewise._kernels.shared.masks import MaskTraits, Patch
+from tilewise._kernels.sm90.tiles import QueryConfig, common_fields
+from tilewise._problem import Problem, Tensors
+
+
+class Sizes(NamedTuple):
+    """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
+
+    `behind_exponentials` is the product that runs while a warpgroup takes a block's exponentials: the next block's
+    "scores", which needs registers for two blocks of them, the last block's "output", or "nothing". Products `in_series`
+    need "nothing", and spare the weights' registers: the scores start once the output is done. With `baton`, the
+    warpgroups take turns to start their products. One in `polynomial_every` of them comes from a polynomial, or with 0 none.
+    `sums_rounded` has the tensor cores add up the weights as they were rounded, so that most of their rounding cancels.
+    The output goes to the bank every `keys_per_run` keys, a power of two. A row's maximum gets the weight 2^`top`.
+    """
+
+    groups: int
+    keys: int
+    key_slots: int
+    value_slots: int
+    query_slots: int
+    behind_exponentials: str
+    in_series: bool = False
+    baton: bool = False
+    polynomial_every: int = 0
+    sums_rounded: bool = True
+    keys_per_run: int = 1024
+    top: float = 6.0
+
+    @property
+    def patch(self) -> Patch:
+        return Patch(64 * self.groups, self.keys, by_keys=False)
+
+
+# By the larger padded head dim.
+SIZES = {
+    64: Sizes(3, 128, 4, 4, 2, "nothing"),
+    128: Sizes(2, 128, 4, 4, 2, "scores"),
+    256: Sizes(2, 128, 2, 2, 1, "output"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Config(QueryConfig):
+    """`sums_exact` keeps the sums of the weights before rounding, which the log-sum-exp needs."""
+
+    behind_exponentials: str
+    in_series: bool
+    polynomial_every: int
+    sums_rounded: bool
+    sums_exact: bool
+    k_scale_by_block: bool
+    keys_per_run: int
+    top: float
+
+
+def sizes_of(problem: Problem) -> Sizes:
+    return SIZES[table_width(problem)]
+
+
+def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTraits) -> Fp8Config:
+    fields = common_fields(problem, tensors, masks, 32)
+    fields |= {"v_first": fields["v_width"], "v_rest": 0}
+    fields["sums_exact"] = problem.stat_planes > 0 or not sizes.sums_rounded or sizes.behind_exponentials == "output"
+    fields["k_scale_by_block"] = tensors.k_scale is not None and tensors.k_scale.ndim == 3
+    return Fp8Config(**fields, **sizes._asdict(), overlap=True, values_arranged=True)
