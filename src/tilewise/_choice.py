@@ -29,8 +29,7 @@ def choose(
     candidates = [(name, offer) for name, offer in offers.items() if not isinstance(offer, str)]
     if not candidates and options.fp8_weights:
         reason = offers.get("hopper", f"backend is {wanted!r}")
-        advice = "leave precision unset" + ("" if problem.packed else ", or use 'fp8' with 16-bit inputs")
-        raise ValueError(f"precision='fp8_fast' runs only on the hopper backend, but {reason}; {advice}")
+        raise ValueError(f"precision='fp8_fast' runs only on the hopper backend, but {reason}; leave precision unset")
     if not candidates:
         advice = "" if wanted is None else "; leave backend unset"
         raise ValueError(f"backend={wanted!r} cannot run this call: {offers[names[-1]]}{advice}")

@@ -1,6 +1,6 @@
 """Attention over sequences packed end to end."""
 
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +15,6 @@ from tilewise._api.arguments import (
     optional_float,
     required_tensor,
 )
-from tilewise._api.fp8 import check_quantizable, quantize_fp8
 from tilewise._problem import Options, Tensors
 
 
@@ -34,7 +33,6 @@ def varlen_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
-    precision: Literal["fp8_fast"] | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -48,7 +46,6 @@ def varlen_attention(
         v: (key tokens, kv_heads, v_dim).
         q_offsets: int32, (sequences + 1,), rising. Sequence i has the queries from q_offsets[i] to q_offsets[i + 1].
         k_offsets: The same for keys. The default is q_offsets.
-        precision: "fp8_fast" runs both products in FP8. All tokens of q share one scale for each head, as do those of k.
 
     Returns:
         (tokens, heads, v_dim), or that and the log-sum-exp, (heads, tokens). Tokens that belong to no sequence get
@@ -56,7 +53,7 @@ def varlen_attention(
     """
     tensors, options = packed_call(
         q, k, v, q_offsets, k_offsets, causal, scale, window, chunk, softcap, alibi_slopes, sinks, dropout_p,
-        deterministic, return_lse, backend, precision=precision,
+        deterministic, return_lse, backend,
     )  # fmt: skip
     found, stats = _ops.attend(tensors, options, None if out is None else arguments.checked_out(out, tensors, options))
     out = arguments.as_packed(found) if out is None else out
@@ -81,7 +78,6 @@ def packed_call(
     return_lse: bool,
     backend: str | None,
     draw_seed: bool = True,
-    precision: str | None = None,
 ) -> tuple[Tensors, Options]:
     """The arguments of `varlen_attention` as the layers below take them."""
     q_offsets = required_tensor("q_offsets", q_offsets).contiguous()
@@ -99,19 +95,6 @@ def packed_call(
     seed = arguments.dropout_seed(dropout_p, q) if dropout_p and draw_seed else None
     bias = mask = None
     tensors = Tensors(q, k, v, bias, sinks, mask, alibi_slopes, seed, q_offsets, k_offsets)
-    if precision is not None:
-        tensors = _quantized(tensors, precision)
-    options = arguments.options_of(
+    return tensors, arguments.options_of(
         tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, chunk
     )
-    return tensors, options if precision is None else options._replace(fp8_weights=True)
-
-
-def _quantized(tensors: Tensors, precision: str) -> Tensors:
-    """With scales by head, since blocks of the packed tokens would not be a sequence's blocks."""
-    if not isinstance(precision, str) or precision != "fp8_fast":
-        raise ValueError(f"precision is {precision!r}; packed batches take 'fp8_fast', or None for the inputs' own")
-    check_quantizable(precision, tensors.q, tensors.k, tensors.v, has_scales=False)
-    q, q_scale = quantize_fp8(tensors.q, per="head", rotate=True)
-    k, k_scale = quantize_fp8(tensors.k, per="head", rotate=True)
-    return tensors._replace(q=q, k=k, q_scale=q_scale, k_scale=k_scale)

@@ -33,7 +33,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     """Checks a call and says what it computes."""
     q, k, v = tensors[:3]
     _check_devices(q, named_tensors(tensors))
-    _check_dtypes(tensors, options)
+    _check_dtypes(tensors)
     sequences = _check_sequences(tensors)
     _check_heads_and_dims(tensors, options)
     _check_numbers(options)
@@ -48,10 +48,10 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     _check_score_options(tensors, sequences)
     _check_scales(tensors, sequences)
     check_functions(tensors, options)
-    check_fp8_weights(tensors, options)
     check_qv(tensors)
     check_indices(tensors, options)
     check_parents(tensors, options)
+    check_fp8_weights(tensors, options)
 
     left = UNLIMITED if options.left is None else min(options.left, UNLIMITED)
     right = 0 if options.causal else UNLIMITED if options.right is None else min(options.right, UNLIMITED)
@@ -166,12 +166,12 @@ def _check_devices(q: Tensor, named: Mapping[str, Tensor | None]) -> None:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}; move them to one device")
 
 
-def _check_dtypes(tensors: Tensors, options: Options) -> None:
+def _check_dtypes(tensors: Tensors) -> None:
     q, k, v = tensors[:3]
     if tensors.cache_lengths is None and q.dtype in FP8_DTYPES:
         if k.dtype not in FP8_DTYPES or v.dtype not in FP8_DTYPES + HALF_DTYPES:
             raise TypeError(f"q is {q.dtype}, k {k.dtype} and v {v.dtype}; FP8 q needs FP8 k, and FP8 or 16-bit v")
-        if tensors.q_offsets is not None and not options.fp8_weights:
+        if tensors.q_offsets is not None:
             raise TypeError(f"q is {q.dtype}, which packed batches do not take; use float16 or bfloat16")
         return
     if q.dtype not in FLOAT_DTYPES:

@@ -86,15 +86,43 @@ def pin_pairs(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)
 
 
+@gluon.constexpr_function
+def _exp2_to_e4m3_code(linear_pairs: int) -> str:
+    exact = "ex2.approx.ftz.f32 a, ${0}; ex2.approx.ftz.f32 b, ${1}; cvt.rn.satfinite.e4m3x2.f32 {2}, b, a;"
+    # In units of float16's least step, which makes the result an integer: 64 x + 956, or 0.
+    linear = (
+        "cvt.rn.f16x2.f32 pair, ${1}, ${0}; fma.rn.relu.f16x2 pair, pair, slope, offset; shl.b32 pair, pair, 4;"
+        "cvt.rn.satfinite.e4m3x2.f16x2 {2}, pair;"
+    )
+    return (
+        "{.reg .f32 a, b; .reg .b32 pair, slope, offset; .reg .b16 low, high;"
+        "mov.b32 slope, 0x00400040; mov.b32 offset, 0x03BC03BC;"
+        + (linear if linear_pairs > 1 else exact).format(4, 5, "low")
+        + (linear if linear_pairs > 0 else exact).format(6, 7, "high")
+        + "mov.b32 $0, {low, high};}"
+    )
+
+
 @gluon.jit
-def pack_fours(x: gl.tensor) -> gl.tensor:
-    """Each four bytes in the first of four int32, and the rest undefined. A loop would carry the bytes one by one."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $4;", "=r,=r,=r,=r,r", [x], gl.int32, False, 4)
+def exp2_to_e4m3(x: gl.tensor, LINEAR_PAIRS: gl.constexpr) -> gl.tensor:
+    """Each four results in the first of four int32, and the rest undefined. A loop would carry bytes one by one.
+
+    Of each four, the last LINEAR_PAIRS pairs spare the special-function unit: x - 1/16 in fixed point is taken for the
+    bits of a float16. That joins the powers of two by straight lines, and is off by 1.8% on average.
+    """
+    return gl.inline_asm_elementwise(_exp2_to_e4m3_code(LINEAR_PAIRS), "=r,=r,=r,=r,f,f,f,f", [x], gl.int32, False, 4)
 
 
 @gluon.jit
 def unpack_e4m3(packed: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [packed], gl.float8e4nv, False, 4)
+
+
+@gluon.jit
+def split_bytes(x: gl.tensor) -> tuple:
+    """The low and the high bytes of 16-bit integers, in one instruction for four."""
+    PTX: gl.constexpr = "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;"
+    return gl.inline_asm_elementwise(PTX, "=&r,=r,r,r", [x], (gl.int8, gl.int8), True, 4)
 
 
 @gluon.jit

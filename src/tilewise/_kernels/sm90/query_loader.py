@@ -15,7 +15,6 @@ from tilewise._kernels.gluon.tickets import next_ticket
 from tilewise._kernels.shared.schedule import Tile, ticket_count, tile_of
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.walks import Walk, block_at, block_count, cursor_at, step_down
-from tilewise._kernels.sm90.arranged_values import first_packed_block
 from tilewise._kernels.sm90.products import ROWS
 from tilewise._kernels.sm90.query_tiles import first_row_of, list_of, loaded_walk
 
@@ -61,7 +60,7 @@ def load_query_tiles(work: Work, feeds: Feeds, config: gl.constexpr) -> None:
             if request == mailbox.FRESH:
                 ticket = next_ticket(work.counter, ticket, total)
             if config.overlap and block_count(walk) > 0:
-                _fill_values(moved(rings.v, -1), work, feeds, tile, place, block_at(walk, walk.start), config)
+                fill_values(moved(rings.v, -1), feeds.source, place, block_at(walk, walk.start), config)
     mailbox.post_done(letters)
 
 
@@ -97,22 +96,10 @@ def _load_tile(
         if step == 0:
             _fill_queries(feeds, tile, first_row, queries, config)
         if not config.overlap:
-            _fill_values(rings.v, work, feeds, tile, place, block.number, config)
+            fill_values(rings.v, feeds.source, place, block.number, config)
         elif step > 0:
-            _fill_values(moved(rings.v, -1), work, feeds, tile, place, earlier, config)
+            fill_values(moved(rings.v, -1), feeds.source, place, earlier, config)
         rings, earlier = both_moved(rings, 1), block.number
-
-
-@gluon.jit
-def _fill_values(
-    ring: Ring, work: Work, feeds: Feeds, tile: Tile, place: KeyPlace, block: gl.tensor, config: gl.constexpr
-) -> None:
-    if config.values_arranged:
-        if work.schedule.table is not None:
-            block += first_packed_block(tile.sequence, tile.span.k_start, config.keys)
-        fill(ring, feeds.source.v.descriptor, (tile.span.kv_row, place.kv_head, 0), block * config.v_width)
-    else:
-        fill_values(ring, feeds.source, place, block, config)
 
 
 @gluon.jit

@@ -128,7 +128,6 @@ class QueryConfig(Config):
     halves_first_block: bool = False
     out_through_queries: bool = False
     page_size: int = 0
-    values_arranged: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,16 +9,18 @@ from tilewise._kernels.gluon.descriptors import Port
 from tilewise._kernels.gluon.fragments import per_row, row_numbers
 from tilewise._kernels.gluon.key_source import KeyRings, KeySource
 from tilewise._kernels.gluon.mailbox import Work
-from tilewise._kernels.gluon.rings import as_matrix, await_full, moved, release, tile_buffers, tile_ring
+from tilewise._kernels.gluon.rings import as_matrix, await_full, moved, new_ring, release, tile_buffers, tile_ring
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.schedule import Schedule
+from tilewise._kernels.shared.sequences import Pages
 from tilewise._kernels.shared.statistics import Stats, row_index, store_stats
 from tilewise._kernels.shared.versions import reinterpret
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.forward.fp8.key_loop import Room, Totals, attend, before_any_block, new_summing_tile
+from tilewise._kernels.sm90.forward.fp8.transposing import transpose_values, with_columns_in_order
 from tilewise._kernels.sm90.forward.results import Results, store_output
 from tilewise._kernels.sm90.products import ROWS
 from tilewise._kernels.sm90.query_loader import Feed, Feeds, load_query_tiles
@@ -29,7 +31,7 @@ from tilewise._kernels.sm90.query_tiles import Share, pass_over_first, pass_over
 def fp8_kernel(
     q: gl.base_value,
     k: gl.base_value,
-    arranged_v: gl.base_value,
+    v: gl.base_value,
     out: gl.base_value,
     slides: gl.tuple,
     out_view: View,
@@ -38,17 +40,38 @@ def fp8_kernel(
     schedule: Schedule,
     counter: gl.tensor,
     rule: Rule,
+    pages: Pages,
     config: gl.constexpr,
 ) -> None:
-    work, letters = Work(shape, schedule, counter, None), mailbox.new_mailbox(config.groups)
+    work = Work(shape, schedule, counter, None)
+    letters = mailbox.new_mailbox(config.groups + 1 if config.loaded_slots else config.groups)
     queries = Feed(Port(q, slides[0]), tile_ring(q, config.groups * config.query_slots, ROWS, config.qk_width, 1))
     keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, config.groups)
-    values = tile_ring(arranged_v, config.value_slots, config.v_width, config.keys, config.groups)
-    source = KeySource(Port(k, slides[1]), Port(arranged_v, None), None)
+    if config.loaded_slots:
+        loaded = tile_ring(v, config.loaded_slots, config.keys, config.v_width, 1)
+        SHAPE: gl.constexpr = [config.value_slots, config.v_width, config.keys]
+        slots = gl.allocate_shared_memory(v.dtype, SHAPE, gl.NVMMASharedLayout(config.keys, 8, 2))
+        values = new_ring(slots, config.value_slots, 1, config.groups)
+    else:
+        loaded = tile_ring(v, config.value_slots, config.v_width, config.keys, config.groups)
+        values = loaded
+    source = KeySource(Port(k, slides[1]), Port(v, slides[2]), pages)
+    loading = Feeds(letters, queries, None, source, KeyRings(keys, loaded), None, None)
     feeds = Feeds(letters, queries, None, source, KeyRings(keys, values), None, None)
-    results = Results(Port(out, slides[2]), tile_buffers(out, config.groups, ROWS, config.v_width), out_view, stats)
+    results = Results(Port(out, slides[3]), tile_buffers(out, config.groups, ROWS, config.v_width), out_view, stats)
     summing = new_summing_tile(config.keys)
-    if config.groups == 2:
+    if config.loaded_slots:
+        gl.warp_specialize(
+            [
+                (_worker, (work, feeds, summing, results, rule, 0, config)),
+                (_worker, (work, feeds, summing, results, rule, 1, config)),
+                (transpose_values, (work, letters, loaded, values, config)),
+                (load_query_tiles, (work, loading, config)),
+            ],
+            [4, 4, 1],
+            [224, 32, 32],
+        )
+    elif config.groups == 2:
         gl.warp_specialize(
             [
                 (_worker, (work, feeds, summing, results, rule, 0, config)),
@@ -124,7 +147,10 @@ def _finish(
     divisor = _row_sums(totals.rounded_sums if config.sums_rounded else totals.exact_sums, row_max, config)
     factors = softmax.finish_rows(row_max, divisor, rule, rows.sequence, rows.head)[0]
     factors *= scaled_by(2.0**-config.top, rule.v_scale, rows.sequence, rows.kv_head, 0)
-    store_output((out * per_row(factors, out),), results, rows, wanted, block_count(share.walk) > 0, GROUP, config)
+    out = (out * per_row(factors, out)).to(results.staging.dtype)
+    if config.loaded_slots:
+        out = with_columns_in_order(out)
+    store_output((out,), results, rows, wanted, block_count(share.walk) > 0, GROUP, config)
     if config.sums_exact:
         row_sum = _row_sums(totals.exact_sums, row_max, config)
         _, row_max, row_sum = softmax.finish_rows(row_max, row_sum, rule, rows.sequence, rows.head)

@@ -15,7 +15,8 @@ from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, step_down
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.forward.fp8.bank import deposit, open_bank, with_balance
-from tilewise._kernels.sm90.forward.fp8.weights import Level, Lowered, as_operand, lower, lower_carefully, powers_of_two
+from tilewise._kernels.sm90.forward.fp8.queries import quantize_queries
+from tilewise._kernels.sm90.forward.fp8.weights import Level, Lowered, lower, lower_carefully, weights_of
 from tilewise._kernels.sm90.products import blank, start_scores
 
 # The narrowest product that wgmma makes.
@@ -70,10 +71,14 @@ def attend(
 ) -> tuple:
     """Each row's maximum and its totals, for a walk of at least one block."""
     BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
-    if not config.k_scale_by_block:
-        factor = scaled_by(rows.factor, rule.k_scale, rows.sequence, rows.kv_head, 0)
-        rows = Rows(rows.sequence, rows.head, rows.kv_head, rows.span, rows.band, rows.first, factor)
     banked_max, totals = before_any_block(config)
+    factor = rows.factor
+    if not config.k_scale_by_block:
+        factor = scaled_by(factor, rule.k_scale, rows.sequence, rows.kv_head, 0)
+    if config.quantizes_queries:
+        queries, scales = quantize_queries(room.queries, config)
+        room, factor = Room(queries, room.bank, room.summing), per_row(scales, blank(config.keys, 8)) * factor
+    rows = Rows(rows.sequence, rows.head, rows.kv_head, rows.span, rows.band, rows.first, factor)
     cursor, block = step_down(cursor_at(walk, walk.stop - 1))
     fetched = _fetch(rule, rows, block, config)
     query_tile, key_tile = acquire(room.queries), acquire(rings.k)
@@ -134,9 +139,8 @@ def _step(
     lowered = lower(products, progress.level, fetched, rule, rows, config)
 
     if config.behind_exponentials == "output":
-        powers = ptx.pin(powers_of_two(lowered.exponents, config))
-        lane_sums = ptx.pin(lane_sums_of(powers))
-        # ptxas hoists the wait for the output above the exponentials unless their sums end before a branch.
+        waiting = weights_of(lowered.exponents, totals.out, config)
+        # Without a branch between them, ptxas hoists the wait for the output above the exponentials.
         await_full(values)
     totals = _finish_output(pending_output, totals, config)
     release(values)
@@ -146,7 +150,7 @@ def _step(
     if config.behind_exponentials == "scores":
         waiting = lowered.exponents
     elif config.behind_exponentials == "output":
-        waiting, totals = as_operand(powers, totals.out), _with_added(totals, lane_sums, config)
+        totals = _with_exact_sums(totals, lowered.exponents, config)
     else:
         waiting, totals = _weigh(lowered.exponents, totals, config)
     return Progress(cursor, following, lowered.level, waiting, totals)
@@ -187,13 +191,14 @@ def _fetch(rule: Rule, rows: Rows, block: Block, config: gl.constexpr) -> Fetche
 
 @gluon.jit
 def _weigh(exponents: gl.tensor, totals: Totals, config: gl.constexpr) -> tuple:
-    powers = powers_of_two(exponents, config)
-    return as_operand(powers, totals.out), _with_added(totals, lane_sums_of(powers), config)
+    return weights_of(exponents, totals.out, config), _with_exact_sums(totals, exponents, config)
 
 
 @gluon.jit
-def _with_added(totals: Totals, lane_sums: gl.tensor, config: gl.constexpr) -> Totals:
-    exact_sums = totals.exact_sums + lane_sums if config.sums_exact else totals.exact_sums
+def _with_exact_sums(totals: Totals, exponents: gl.tensor, config: gl.constexpr) -> Totals:
+    exact_sums = totals.exact_sums
+    if config.sums_exact:
+        exact_sums += lane_sums_of(gl.exp2(exponents))
     return Totals(totals.out, exact_sums, totals.rounded_sums)
 
 

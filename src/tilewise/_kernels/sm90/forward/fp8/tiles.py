@@ -6,18 +6,21 @@ from typing import NamedTuple
 from tilewise._kernels.shared.integers import table_width
 from tilewise._kernels.shared.masks import MaskTraits, Patch
 from tilewise._kernels.sm90.tiles import QueryConfig, common_fields
-from tilewise._problem import Problem, Tensors
+from tilewise._problem import FP8_DTYPES, Problem, Tensors
 
 
 class Sizes(NamedTuple):
     """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
 
     `behind_exponentials` is the product that runs while a warpgroup takes a block's exponentials: the next block's
-    "scores", which needs registers for two blocks of them, the last block's "output", or "nothing". Products `in_series`
-    need "nothing", and spare the weights' registers: the scores start once the output is done. With `baton`, the
-    warpgroups take turns to start their products. One in `polynomial_every` of them comes from a polynomial, or with 0 none.
-    `sums_rounded` has the tensor cores add up the weights as they were rounded, so that most of their rounding cancels.
-    The output goes to the bank every `keys_per_run` keys, a power of two. A row's maximum gets the weight 2^`top`.
+    "scores", which needs registers for two blocks of them, the last block's "output", or "nothing". Products
+    `in_series` need "nothing", and spare the weights' registers: the scores start once the output is done. With
+    `baton`, the warpgroups take turns to start their products.
+
+    With `loaded_slots` for v as it lies in memory, a third warpgroup transposes it for two that compute.
+    `linear_pairs` is that of `ptx.exp2_to_e4m3`. `sums_rounded` has the tensor cores add up the weights as they were
+    rounded, so that much of their error cancels. The output goes to the bank every `keys_per_run` keys, a power of two.
+    A row's maximum gets the weight 2^`top`, which must be exact in e4m3.
     """
 
     groups: int
@@ -28,7 +31,8 @@ class Sizes(NamedTuple):
     behind_exponentials: str
     in_series: bool = False
     baton: bool = False
-    polynomial_every: int = 0
+    loaded_slots: int = 0
+    linear_pairs: int = 1
     sums_rounded: bool = True
     keys_per_run: int = 1024
     top: float = 6.0
@@ -44,6 +48,11 @@ SIZES = {
     128: Sizes(2, 128, 4, 4, 2, "scores"),
     256: Sizes(2, 128, 2, 2, 1, "output"),
 }
+CACHED_SIZES = {
+    64: Sizes(2, 128, 4, 3, 2, "scores", loaded_slots=3),
+    128: Sizes(2, 128, 3, 2, 2, "nothing", loaded_slots=3),
+    256: Sizes(2, 64, 2, 2, 1, "nothing", loaded_slots=2),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +61,9 @@ class Fp8Config(QueryConfig):
 
     behind_exponentials: str
     in_series: bool
-    polynomial_every: int
+    loaded_slots: int
+    linear_pairs: int
+    quantizes_queries: bool
     sums_rounded: bool
     sums_exact: bool
     k_scale_by_block: bool
@@ -61,12 +72,18 @@ class Fp8Config(QueryConfig):
 
 
 def sizes_of(problem: Problem) -> Sizes:
-    return SIZES[table_width(problem)]
+    return (CACHED_SIZES if problem.cached else SIZES)[table_width(problem)]
 
 
 def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTraits) -> Fp8Config:
-    fields = common_fields(problem, tensors, masks, 32)
-    fields |= {"v_first": fields["v_width"], "v_rest": 0}
-    fields["sums_exact"] = problem.stat_planes > 0 or not sizes.sums_rounded or sizes.behind_exponentials == "output"
-    fields["k_scale_by_block"] = tensors.k_scale is not None and tensors.k_scale.ndim == 3
-    return Fp8Config(**fields, **sizes._asdict(), overlap=True, values_arranged=True)
+    # q is in FP8 by the time of its product.
+    fields = common_fields(problem, tensors._replace(q=tensors.k), masks, 64 if sizes.loaded_slots else 32)
+    return Fp8Config(
+        **fields | {"v_first": fields["v_width"], "v_rest": 0},
+        **sizes._asdict(),
+        overlap=True,
+        page_size=problem.page_size or 0,
+        quantizes_queries=tensors.q.dtype not in FP8_DTYPES,
+        sums_exact=problem.stat_planes > 0 or not sizes.sums_rounded,
+        k_scale_by_block=tensors.k_scale is not None and tensors.k_scale.ndim == 3,
+    )

@@ -9,18 +9,14 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language import PropagateNan
 
 from tilewise._kernels.gluon import ptx
-from tilewise._kernels.gluon.fragments import by_lane, split_columns
+from tilewise._kernels.gluon.fragments import by_lane
 from tilewise._kernels.gluon.scoring import FUSED_LIMIT, Fetched, Rows, finished, score_block
 from tilewise._kernels.shared.rule import Rule
-from tilewise._kernels.sm90.arranged_values import in_operand_order
+from tilewise._kernels.sm90.forward.fp8.arranging import in_operand_order
 
 _LARGEST_EXPONENT = gl.constexpr(math.log2(448))
-_KEEP_NAN = gl.constexpr(PropagateNan.ALL)
-# Added to a number, it leaves the nearest integer plus float32's bias in the lowest bits.
-_ROUNDS_TO_BIASED_INTEGER = gl.constexpr(1.5 * 2**23 + 127)
 
 
 class Level(NamedTuple):
@@ -81,28 +77,8 @@ def _any_too_large(exponents: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def powers_of_two(exponents: gl.tensor, config: gl.constexpr) -> gl.tensor:
-    """The choice for each register is made when compiling."""
-    powers = gl.exp2(exponents)
-    if config.polynomial_every:
-        fixed, _ = split_columns(exponents, 0)
-        powers = gl.where((fixed >> 3) % config.polynomial_every == 0, _by_polynomial(exponents), powers)
-    return powers
-
-
-@gluon.jit
-def _by_polynomial(exponents: gl.tensor) -> gl.tensor:
-    """Within 0.2%, where e4m3 rounds by up to 6%. It spares the special-function unit."""
-    exponents = gl.maximum(exponents, -127.0, propagate_nan=_KEEP_NAN)
-    rounded = exponents + _ROUNDS_TO_BIASED_INTEGER
-    fraction = exponents - (rounded - _ROUNDS_TO_BIASED_INTEGER)
-    whole_power = (rounded.to(gl.int32, bitcast=True) << 23).to(gl.float32, bitcast=True)
-    return gl.fma(gl.fma(fraction, 0.23986, 0.70294), fraction, 1.0) * whole_power
-
-
-@gluon.jit
-def as_operand(powers: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
-    """Rounded and packed."""
+def weights_of(exponents: gl.tensor, accumulator: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """Rounded and packed, as the left operand of the product that adds to this accumulator."""
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator.type.layout, 4)
-    operand = gl.convert_layout(in_operand_order(powers).to(gl.float8e4nv), LAYOUT, assert_trivial=True)
-    return ptx.pack_fours(operand)
+    ordered = gl.convert_layout(in_operand_order(exponents), LAYOUT, assert_trivial=True)
+    return ptx.exp2_to_e4m3(ordered, config.linear_pairs)
