@@ -16,7 +16,7 @@ from tilewise._api.arguments import (
     required_tensor,
     scale_tensor,
 )
-from tilewise._api.fp8 import check_quantizable, quantize_fp8
+from tilewise._api.fp8 import check_quantizable, quantize_fp8, with_fp8_weights
 from tilewise._problem import FP8_DTYPES, Options, Tensors
 
 
@@ -152,4 +152,4 @@ def dense_call(
     options = options_of(
         tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, chunk, top_left
     )
-    return tensors, options._replace(fp8_weights=True) if precision == "fp8_fast" else options
+    return tensors, with_fp8_weights(options) if precision == "fp8_fast" else options

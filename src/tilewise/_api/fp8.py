@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api import arguments
-from tilewise._problem import FP8_DTYPES, HALF_DTYPES, MAX_HEAD_DIM
+from tilewise._problem import FP8_DTYPES, HALF_DTYPES, MAX_HEAD_DIM, Options
 
 
 def quantize_fp8(
@@ -55,3 +55,8 @@ def check_quantizable(precision: str, q: Tensor, k: Tensor, v: Tensor, has_scale
             raise ValueError(f"{name} has head dim {x.shape[3]}; {mode} needs a multiple of 16, up to {MAX_HEAD_DIM}")
         if torch.is_grad_enabled() and x.requires_grad:
             arguments.refuse_gradient(mode, name)
+
+
+def with_fp8_weights(options: Options) -> Options:
+    """For `precision="fp8_fast"`. No other backend may stand in for its kernel, even if that does not build."""
+    return options._replace(fp8_weights=True, backend="hopper" if options.backend is None else options.backend)

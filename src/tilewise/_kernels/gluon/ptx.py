@@ -126,8 +126,22 @@ def split_bytes(x: gl.tensor) -> tuple:
 
 
 @gluon.jit
+def split_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> tuple:
+    """a b + c for a in bfloat16, as its bfloat16 part and the float32 rest. Triton unpacks and repacks each half."""
+    PTX: gl.constexpr = """{
+        .reg .b32 low, high;
+        shl.b32 low, $3, 16; and.b32 high, $3, 0xffff0000;
+        fma.rn.f32 low, low, $4, $6; fma.rn.f32 high, high, $5, $7;
+        prmt.b32 $0, low, high, 0x7632;
+        and.b32 $1, low, 0xffff0000; and.b32 $2, high, 0xffff0000;
+        sub.f32 $1, low, $1; sub.f32 $2, high, $2;
+    }"""
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,r,r,r,r,r", [a, b, c], (gl.bfloat16, gl.float32), False, 2)
+
+
+@gluon.jit
 def keep_branch() -> None:
-    """A loop that runs once. Without it, ptxas may predicate all that a rare branch holds, and issue it every time."""
+    """A loop that runs once. ptxas moves no work across it, and cannot predicate a rare branch that holds it."""
     PTX: gl.constexpr = "{.reg .pred none; AGAIN: activemask.b32 $0; setp.eq.b32 none, $0, 0; @none bra.uni AGAIN;}"
     gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
 

@@ -29,10 +29,8 @@ def open_bank(bank: gl.shared_memory_descriptor, like: gl.tensor) -> None:
 def deposit(bank: gl.shared_memory_descriptor, factors: gl.tensor, out: gl.tensor) -> gl.tensor:
     """The remainder. `factors` bring what the bank held to the output's maximum."""
     if out.shape[1] <= _COLUMNS_AT_ONCE:
-        total = with_balance(bank, factors, out)
-        leading = ptx.pin_pairs(total.to(bank.dtype))
+        leading, remainder = ptx.split_fma(bank.load(out.type.layout), per_row(factors, out), out)
         bank.store(leading)
-        remainder = total - leading.to(gl.float32)
     else:
         HALF: gl.constexpr = out.shape[1] // 2
         left, right = gl.split(out.reshape([out.shape[0], 2, HALF]).permute([0, 2, 1]))

@@ -68,8 +68,8 @@ def fp8_kernel(
                 (transpose_values, (work, letters, loaded, values, config)),
                 (load_query_tiles, (work, loading, config)),
             ],
-            [4, 4, 1],
-            [224, 32, 32],
+            [4, config.transposing_warps, 1],
+            [224, 40, 24] if config.transposing_warps == 4 else [232, 40, 40],
         )
     elif config.groups == 2:
         gl.warp_specialize(

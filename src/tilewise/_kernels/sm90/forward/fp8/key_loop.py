@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from tilewise._kernels.gluon import ptx, softmax
 from tilewise._kernels.gluon.fragments import lane_sums_of, per_row
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
-from tilewise._kernels.gluon.rings import Ring, acquire, await_full, held, moved, release
+from tilewise._kernels.gluon.rings import Ring, acquire, held, moved, release
 from tilewise._kernels.gluon.scoring import Fetched, Rows
 from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, step_down
@@ -88,14 +88,14 @@ def attend(
     products = warpgroup_mma_wait(0, deps=[pending])
     release(rings.k)
     lowered = lower_carefully(products, banked_max, fetched, rule, rows, config)
-    if config.behind_exponentials == "scores":
+    if config.order == "scores ahead":
         waiting = lowered.exponents
     else:
         waiting, totals = _weigh(lowered.exponents, totals, config)
 
     progress = Progress(cursor, rings, lowered.level, waiting, totals)
     for step in range(1, block_count(walk)):
-        if config.in_series:
+        if config.order == "in series":
             progress = _step_in_series(progress, rows, room, rule, GROUP, config)
         else:
             progress = _step(progress, rows, room, rule, GROUP, config)
@@ -106,7 +106,7 @@ def attend(
     release(room.queries)
 
     row_max, totals, values = progress.level.row_max, progress.totals, progress.rings.v
-    if config.behind_exponentials == "scores":
+    if config.order == "scores ahead":
         weights, totals = _weigh(progress.waiting, totals, config)
     else:
         weights = progress.waiting
@@ -128,31 +128,25 @@ def _step(
     key_tile, value_tile = acquire(keys), acquire(values)
     take_baton(GROUP, config)
     pending_products = start_scores(held(room.queries, block.place), key_tile, config.qk_first, config.qk_rest)
-    if config.behind_exponentials == "scores":
-        weights, totals = _weigh(progress.waiting, totals, config)
-    else:
+    if config.order == "together":
         weights = progress.waiting
+    else:
+        # Otherwise ptxas holds most of the scores back until the exponentials are done.
+        ptx.keep_branch()
+        weights, totals = _weigh(progress.waiting, totals, config)
     pending_output = _start_output(weights, value_tile, room, totals, config)
     pass_baton(GROUP, config)
     products = warpgroup_mma_wait(len(pending_output), deps=[pending_products])
     release(keys)
     lowered = lower(products, progress.level, fetched, rule, rows, config)
-
-    if config.behind_exponentials == "output":
-        waiting = weights_of(lowered.exponents, totals.out, config)
-        # Without a branch between them, ptxas hoists the wait for the output above the exponentials.
-        await_full(values)
     totals = _finish_output(pending_output, totals, config)
     release(values)
     if lowered.rose:
         totals = _corrected(totals, lowered)
-
-    if config.behind_exponentials == "scores":
-        waiting = lowered.exponents
-    elif config.behind_exponentials == "output":
-        totals = _with_exact_sums(totals, lowered.exponents, config)
-    else:
+    if config.order == "together":
         waiting, totals = _weigh(lowered.exponents, totals, config)
+    else:
+        waiting = lowered.exponents
     return Progress(cursor, following, lowered.level, waiting, totals)
 
 
@@ -191,26 +185,22 @@ def _fetch(rule: Rule, rows: Rows, block: Block, config: gl.constexpr) -> Fetche
 
 @gluon.jit
 def _weigh(exponents: gl.tensor, totals: Totals, config: gl.constexpr) -> tuple:
-    return weights_of(exponents, totals.out, config), _with_exact_sums(totals, exponents, config)
-
-
-@gluon.jit
-def _with_exact_sums(totals: Totals, exponents: gl.tensor, config: gl.constexpr) -> Totals:
-    exact_sums = totals.exact_sums
+    out, exact_sums, rounded_sums = totals
     if config.sums_exact:
         exact_sums += lane_sums_of(gl.exp2(exponents))
-    return Totals(totals.out, exact_sums, totals.rounded_sums)
+    return weights_of(exponents, out, config), Totals(out, exact_sums, rounded_sums)
 
 
 @gluon.jit
 def _start_output(weights: gl.tensor, value_tile: gl.shared_memory_descriptor, room: Room, totals: Totals, config: gl.constexpr) -> tuple:
     operand = ptx.unpack_e4m3(weights)
-    pending: gl.tuple = (warpgroup_mma(operand, value_tile.permute([1, 0]), totals.out, is_async=True),)
+    pending: gl.tuple = ()
     if config.sums_rounded:
         # A new accumulator for each block, since a long sum of positive numbers would lose the most.
         sums = blank(_SUMMING_COLUMNS, 8)
-        operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sums.type.layout, 4), assert_trivial=True)
-        pending += (warpgroup_mma(operand, room.summing.permute([1, 0]), sums, use_acc=False, is_async=True),)
+        summed = gl.convert_layout(operand, gl.DotOperandLayout(0, sums.type.layout, 4), assert_trivial=True)
+        pending += (warpgroup_mma(summed, room.summing.permute([1, 0]), sums, use_acc=False, is_async=True),)
+    pending += (warpgroup_mma(operand, value_tile.permute([1, 0]), totals.out, is_async=True),)
     return pending
 
 
@@ -218,7 +208,7 @@ def _start_output(weights: gl.tensor, value_tile: gl.shared_memory_descriptor, r
 def _finish_output(pending: gl.tuple, totals: Totals, config: gl.constexpr) -> Totals:
     rounded_sums = totals.rounded_sums
     if config.sums_rounded:
-        out, sums = warpgroup_mma_wait(0, deps=[pending[0], pending[1]])
+        sums, out = warpgroup_mma_wait(0, deps=[pending[0], pending[1]])
         rounded_sums += lane_sums_of(sums)
     else:
         out = warpgroup_mma_wait(0, deps=[pending[0]])

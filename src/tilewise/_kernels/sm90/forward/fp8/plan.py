@@ -19,7 +19,6 @@ from tilewise._kernels.shared.views import View, strides_of
 from tilewise._kernels.sm90.forward.fp8.arranging import plan_arranging
 from tilewise._kernels.sm90.forward.fp8.kernel import fp8_kernel
 from tilewise._kernels.sm90.forward.fp8.tiles import fp8_config, sizes_of
-from tilewise._kernels.sm90.tiles import REGISTERS
 from tilewise._problem import Problem, Tensors
 
 # The bytes of one swizzled strip of a tile.
@@ -52,7 +51,7 @@ def plan_fp8(problem: Problem, tensors: Tensors, few: int) -> Fill:
     shape, rule, pages, device = shape_of(problem), plan_rule(problem, arranged), plan_pages(tensors), problem.device
     tickets, schedule = plan_schedule(problem, tensors, sizes.patch, problem.heads, problem.qk_dim + problem.v_dim, few)
     programs = min(tickets, required_gpu(device).processors)
-    launch = Launch(fp8_kernel, device, num_warps=4, maxnreg=REGISTERS[3 if sizes.loaded_slots else sizes.groups])
+    launch = Launch(fp8_kernel, device, num_warps=4, maxnreg=sizes.registers)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
         t = tensors if arrange is None else arrange(tensors)

@@ -1,23 +1,24 @@
 """Tile sizes of the kernel with both products in FP8."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewise._kernels.shared.integers import table_width
 from tilewise._kernels.shared.masks import MaskTraits, Patch
-from tilewise._kernels.sm90.tiles import QueryConfig, common_fields
+from tilewise._kernels.sm90.tiles import REGISTERS, QueryConfig, common_fields
 from tilewise._problem import FP8_DTYPES, Problem, Tensors
 
 
 class Sizes(NamedTuple):
     """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
 
-    `behind_exponentials` is the product that runs while a warpgroup takes a block's exponentials: the next block's
-    "scores", which needs registers for two blocks of them, the last block's "output", or "nothing". Products
-    `in_series` need "nothing", and spare the weights' registers: the scores start once the output is done. With
-    `baton`, the warpgroups take turns to start their products.
+    `order` is that of a step's products. They start "together"; or with the "scores ahead", which then run during the
+    exponentials and need registers for a second block; or "in series", which spares the weights' registers. With
+    `baton`, the warpgroups take turns to start them.
 
-    With `loaded_slots` for v as it lies in memory, a third warpgroup transposes it for two that compute.
+    With `loaded_slots` for v as it lies in memory, `transposing_warps` turn it over for two warpgroups. A product of
+    256 columns leaves registers for 2 of them, and others for 4.
+
     `linear_pairs` is that of `ptx.exp2_to_e4m3`. `sums_rounded` has the tensor cores add up the weights as they were
     rounded, so that much of their error cancels. The output goes to the bank every `keys_per_run` keys, a power of two.
     A row's maximum gets the weight 2^`top`, which must be exact in e4m3.
@@ -28,10 +29,10 @@ class Sizes(NamedTuple):
     key_slots: int
     value_slots: int
     query_slots: int
-    behind_exponentials: str
-    in_series: bool = False
+    order: Literal["together", "scores ahead", "in series"]
     baton: bool = False
     loaded_slots: int = 0
+    transposing_warps: int = 4
     linear_pairs: int = 1
     sums_rounded: bool = True
     keys_per_run: int = 1024
@@ -41,17 +42,22 @@ class Sizes(NamedTuple):
     def patch(self) -> Patch:
         return Patch(64 * self.groups, self.keys, by_keys=False)
 
+    @property
+    def registers(self) -> int:
+        """At the launch. Four transposing warps are one more warpgroup."""
+        return REGISTERS[self.groups + (self.transposing_warps // 4 if self.loaded_slots else 0)]
+
 
 # By the larger padded head dim.
 SIZES = {
-    64: Sizes(3, 128, 4, 4, 2, "nothing"),
-    128: Sizes(2, 128, 4, 4, 2, "scores"),
-    256: Sizes(2, 128, 2, 2, 1, "output"),
+    64: Sizes(3, 128, 4, 4, 2, "together"),
+    128: Sizes(2, 128, 4, 4, 2, "scores ahead"),
+    256: Sizes(2, 128, 2, 2, 1, "in series"),
 }
 CACHED_SIZES = {
-    64: Sizes(2, 128, 4, 3, 2, "scores", loaded_slots=3),
-    128: Sizes(2, 128, 3, 2, 2, "nothing", loaded_slots=3),
-    256: Sizes(2, 64, 2, 2, 1, "nothing", loaded_slots=2),
+    64: Sizes(2, 128, 4, 3, 2, "scores ahead", loaded_slots=3),
+    128: Sizes(2, 128, 3, 2, 2, "together", loaded_slots=3),
+    256: Sizes(2, 64, 2, 2, 1, "together", loaded_slots=2, transposing_warps=2),
 }
 
 
@@ -59,9 +65,9 @@ CACHED_SIZES = {
 class Fp8Config(QueryConfig):
     """`sums_exact` keeps the sums of the weights before rounding, which the log-sum-exp needs."""
 
-    behind_exponentials: str
-    in_series: bool
+    order: str
     loaded_slots: int
+    transposing_warps: int
     linear_pairs: int
     quantizes_queries: bool
     sums_rounded: bool

@@ -42,13 +42,19 @@ def transpose_values(work: Work, letters: Ring, loaded: Ring, transposed: Ring, 
         letters = moved(letters, 1)
 
 
+@gluon.constexpr_function
+def _as_loaded(warps: int) -> gl.DistributedLinearLayout:
+    """Of 32 pairs of columns by 64 keys."""
+    registers, lanes = [[0, 1], [0, 8], [0, 16], [0, 32]], [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
+    if warps == 2:
+        return gl.DistributedLinearLayout([*registers, [16, 0]], lanes, [[8, 0]], [], [32, 64])
+    return gl.DistributedLinearLayout(registers, lanes, [[8, 0], [16, 0]], [], [32, 64])
+
+
 @gluon.jit
 def _transpose(pairs: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor) -> None:
     """Of each 16 columns, the even ones come first. In their own order, the stores would meet in the banks."""
-    AS_LOADED: gl.constexpr = gl.DistributedLinearLayout(
-        [[0, 1], [0, 8], [0, 16], [0, 32]], [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[8, 0], [16, 0]], [], [32, 64]
-    )
-    even, odd = ptx.split_bytes(in_operand_order(pairs.permute([1, 0]).load(AS_LOADED)))
+    even, odd = ptx.split_bytes(in_operand_order(pairs.permute([1, 0]).load(_as_loaded(gl.num_warps()))))
     rows = gl.join(even, odd).reshape([_SIDE // 16, 8, _SIDE, 2]).permute([0, 3, 1, 2]).reshape([_SIDE, _SIDE])
     target.store(rows.to(target.dtype, bitcast=True))
 
