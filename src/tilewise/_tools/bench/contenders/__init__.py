@@ -74,6 +74,7 @@ CONTENDERS = {
         _variant("paged-256", "pages of 256", ours.paged, page_size=256),
         _variant("fp8-cache", "FP8 cache", ours.fp8_cache),
         _variant("dense", "no cache", ours.unquantized),
+        Contender(f"{OURS}-fp8-fast", f"{OURS}, both products in FP8", ours.fp8_fast, needs_gpu=True, compiles=True),
         _variant("quantize", "with quantising", ours.quantizing),
         _variant("bf16", "bf16", ours.unquantized),
         _variant("causal", "built-in causal", ours.built_in_causal),

@@ -94,7 +94,9 @@ def arrange_kernel(v: View, tiles: View, scales: tl.tensor, extent: Extent, bloc
         # e4m3 has no infinity, and the conversion would make one finite. Zero times it is NaN.
         values = tl.fma(values, 0.0, values * (1.0 / tl.load(scales + head_of_sequence))).to(tl.float8e4nv)
     within = tl.arange(0, block.width)[:, None] * block.keys + tl.arange(0, block.keys)[None, :]
-    tl.store(tiles.base + index.to(tl.int64) * (block.width * block.keys) + within, in_operand_order(values.permute([1, 0])))
+    tl.store(
+        tiles.base + index.to(tl.int64) * (block.width * block.keys) + within, in_operand_order(values.permute([1, 0]))
+    )
 
 
 @triton.jit

@@ -112,7 +112,10 @@ def _worker(
     while mailbox.await_request(letters) != mailbox.DONE:
         share = share_of(work, mailbox.read_letter(letters, work), rule, GROUP, config)
         release(letters)
-        own_rings, room = pass_over_first(rings, share, GROUP, config), Room(queries, as_matrix(banks.index(GROUP)), summing)
+        own_rings, room = (
+            pass_over_first(rings, share, GROUP, config),
+            Room(queries, as_matrix(banks.index(GROUP)), summing),
+        )
         row_max, totals = before_any_block(config)
         if block_count(share.walk) > 0:
             row_max, totals = attend(share.walk, share.rows, own_rings, room, rule, GROUP, config)

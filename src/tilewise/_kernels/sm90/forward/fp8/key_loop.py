@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from tilewise._kernels.gluon import ptx, softmax
 from tilewise._kernels.gluon.fragments import lane_sums_of, per_row
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
-from tilewise._kernels.gluon.rings import Ring, acquire, held, moved, release
+from tilewise._kernels.gluon.rings import Ring, acquire, held, release
 from tilewise._kernels.gluon.scoring import Fetched, Rows
 from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, step_down
@@ -54,7 +54,8 @@ def new_summing_tile(KEYS: gl.constexpr) -> gl.shared_memory_descriptor:
     """Times the weights, it gives columns that add up to each row's sum."""
     SHAPE: gl.constexpr = [_SUMMING_COLUMNS, KEYS]
     shares = gl.full(SHAPE, 1 / _SUMMING_COLUMNS, gl.float32, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
-    tile = gl.allocate_shared_memory(gl.float8e4nv, SHAPE, gl.NVMMASharedLayout(KEYS, 8), shares.to(gl.float8e4nv))
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(KEYS, 128), 8)
+    tile = gl.allocate_shared_memory(gl.float8e4nv, SHAPE, LAYOUT, shares.to(gl.float8e4nv))
     fence_async_shared()
     return tile
 
@@ -192,7 +193,9 @@ def _weigh(exponents: gl.tensor, totals: Totals, config: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def _start_output(weights: gl.tensor, value_tile: gl.shared_memory_descriptor, room: Room, totals: Totals, config: gl.constexpr) -> tuple:
+def _start_output(
+    weights: gl.tensor, value_tile: gl.shared_memory_descriptor, room: Room, totals: Totals, config: gl.constexpr
+) -> tuple:
     operand = ptx.unpack_e4m3(weights)
     pending: gl.tuple = ()
     if config.sums_rounded:

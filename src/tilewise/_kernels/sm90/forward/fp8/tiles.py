@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from tilewise._kernels.shared.integers import table_width
 from tilewise._kernels.shared.masks import MaskTraits, Patch
 from tilewise._kernels.sm90.tiles import REGISTERS, QueryConfig, common_fields
-from tilewise._problem import FP8_DTYPES, Problem, Tensors
+from tilewise._problem import FP8_DTYPES, SCALE_BLOCK, Problem, Tensors
 
 
 class Sizes(NamedTuple):
@@ -82,6 +82,8 @@ def sizes_of(problem: Problem) -> Sizes:
 
 
 def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTraits) -> Fp8Config:
+    k_scale_by_block = tensors.k_scale is not None and tensors.k_scale.ndim == 3
+    assert sizes.keys <= SCALE_BLOCK or not k_scale_by_block, "a block of keys has one scale"
     # q is in FP8 by the time of its product.
     fields = common_fields(problem, tensors._replace(q=tensors.k), masks, 64 if sizes.loaded_slots else 32)
     return Fp8Config(
@@ -91,5 +93,5 @@ def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTrai
         page_size=problem.page_size or 0,
         quantizes_queries=tensors.q.dtype not in FP8_DTYPES,
         sums_exact=problem.stat_planes > 0 or not sizes.sums_rounded,
-        k_scale_by_block=tensors.k_scale is not None and tensors.k_scale.ndim == 3,
+        k_scale_by_block=k_scale_by_block,
     )

@@ -36,9 +36,7 @@ class Lowered(NamedTuple):
 
 
 @gluon.jit
-def lower(
-    products: gl.tensor, level: Level, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr
-) -> Lowered:
+def lower(products: gl.tensor, level: Level, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> Lowered:
     if fetched.block.masked | level.huge:
         lowered = lower_carefully(products, level.row_max, fetched, rule, rows, config)
     else:
