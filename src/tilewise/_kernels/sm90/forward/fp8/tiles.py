@@ -48,9 +48,9 @@ class Sizes(NamedTuple):
         return REGISTERS[self.groups + (self.transposing_warps // 4 if self.loaded_slots else 0)]
 
 
-# By the larger padded head dim.
+# By the larger padded head dim. Started together, the products spill at 256, and on Triton 3.9 at 64.
 SIZES = {
-    64: Sizes(3, 128, 4, 4, 2, "together"),
+    64: Sizes(3, 128, 4, 4, 2, "in series"),
     128: Sizes(2, 128, 4, 4, 2, "scores ahead"),
     256: Sizes(2, 128, 2, 2, 1, "in series"),
 }
