@@ -86,8 +86,9 @@ def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTrai
     assert sizes.keys <= SCALE_BLOCK or not k_scale_by_block, "a block of keys has one scale"
     # q is in FP8 by the time of its product.
     fields = common_fields(problem, tensors._replace(q=tensors.k), masks, 64 if sizes.loaded_slots else 32)
+    fields["v_first"], fields["v_rest"] = fields["v_width"], 0
     return Fp8Config(
-        **fields | {"v_first": fields["v_width"], "v_rest": 0},
+        **fields,
         **sizes._asdict(),
         overlap=True,
         page_size=problem.page_size or 0,
