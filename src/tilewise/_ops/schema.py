@@ -32,7 +32,9 @@ def flatten(tensors: Tensors, options: Options) -> tuple[Any, ...]:
 def split(call: Sequence[Any]) -> tuple[Tensors, Options]:
     """The dispatcher leaves out the last arguments if they have their defaults."""
     *later, max_scores, fp8_weights = [*call[_LATER:], *_LATER_DEFAULTS[len(call[_LATER:]) :]]
-    options = Options._make([*call[_TENSORS:_LATER], ONLY_MAX_SCORES if max_scores else None, fp8_weights])
+    options = Options(*call[_TENSORS:_LATER])._replace(
+        functions=ONLY_MAX_SCORES if max_scores else None, fp8_weights=fp8_weights
+    )
     return Tensors(*call[:_TENSORS], *later), options
 
 
