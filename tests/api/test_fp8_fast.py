@@ -210,3 +210,9 @@ def test_cached_refusals_name_the_mode(changes, message):
     call = {"q": _ones(1, 2, 4, 16, dtype=torch.float16), **dict.fromkeys(("k_cache", "v_cache"), _ones(1, 2, 12, 16))}
     with pytest.raises((ValueError, TypeError), match=f"precision='fp8_fast'.*{message}"):
         fast_cached_attention(**call | changes, cache_lengths=8)
+
+
+def test_a_cache_takes_no_other_precision():
+    cache = _ones(1, 2, 12, 16)
+    with pytest.raises(ValueError, match="precision is 'fp8'; with a cache use 'fp8_fast'"):
+        tilewise.cached_attention(cache.half(), cache, cache, 12, precision="fp8")

@@ -1,5 +1,6 @@
 """Checks `precision="fp8_fast"` against float64, from the same FP8 values."""
 
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -8,9 +9,6 @@ import tilewise
 from tests.support.caches import check_cached
 from tests.support.fp8 import E4M3, dequantized
 from tests.support.memory import dirty_allocator
-from tilewise._api.cached import cached_call, run_call
-from tilewise._api.explain import _by_name
-from tilewise._api.fp8 import with_fp8_weights
 from tilewise._reference import reference_weights
 
 # e4m3 moves a weight by 2.7% on average, and a linear exponential by 1.8% more.
@@ -64,9 +62,7 @@ def check_fast(q, k, v, *, q_scale=None, k_scale=None, v_scale=None, return_lse=
     return found["out"]
 
 
-def fast_cached_attention(*arguments, **options):
-    tensors, settings, *rest = cached_call(**_by_name(tilewise.cached_attention, arguments, options))
-    return run_call(tensors, with_fp8_weights(settings), *rest, options.get("out"))
+fast_cached_attention = functools.partial(tilewise.cached_attention, precision="fp8_fast")
 
 
 def check_fast_cached(*arguments, **options):

@@ -71,7 +71,7 @@ def quantizing(inputs: Inputs) -> Call:
 
 
 def fp8_fast(inputs: Inputs) -> Call:
-    refuse_if(inputs.workload.dtype != "fp8", "it is for FP8 workloads")
+    refuse_if(inputs.workload.dtype != "fp8" and not inputs.workload.fp8_cache, "it needs FP8 inputs or an FP8 cache")
     try:
         return default(inputs, precision="fp8_fast")
     except ValueError as refusal:
