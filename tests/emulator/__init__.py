@@ -1,4 +1,4 @@
-"""Runs the source of the Hopper kernels on a CPU, in float16, or in FP8 where both products are.
+"""Runs the source of the Hopper kernels on a CPU, in float16.
 
 It finds wrong indices, accesses out of bounds, deadlocks and buffers released too early. It says nothing about layouts,
 inline PTX or the compiler: those need the GPU tests.
@@ -38,11 +38,9 @@ def emulated_hopper():
     def launch(self, programs, arguments):
         if not self.kernel.fn.__module__.startswith("tilewise._kernels.sm90"):
             return interpret(self, programs, arguments)
-        # These kernels multiply FP8, and move it as bytes.
-        keep_narrow = ".fp8." in self.kernel.fn.__module__
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
-            body, values = _emulated(self.kernel.fn), _argument(arguments, keep_narrow)
+            body, values = _emulated(self.kernel.fn), [*map(_argument, arguments)]
             if "warp_specialize" in self.kernel.fn.__code__.co_names:
                 body(*values)
             else:
@@ -60,14 +58,13 @@ def emulated_hopper():
         yield
 
 
-def _argument(x, keep_narrow):
+def _argument(x):
     if isinstance(x, tuple):
-        members = (_argument(member, keep_narrow) for member in x)
-        return x._make(members) if hasattr(x, "_make") else tuple(members)
+        return x._make(map(_argument, x)) if hasattr(x, "_make") else tuple(map(_argument, x))
     if isinstance(x, torch.Tensor):
-        return Pointer.to_tensor(x, keep_narrow)
+        return Pointer.to_tensor(x)
     if isinstance(x, Descriptor):
-        return TensorMap(x, keep_narrow)
+        return TensorMap(x)
     if isinstance(x, Stride):
         return Value(np.int64(x))
     if dataclasses.is_dataclass(x):
