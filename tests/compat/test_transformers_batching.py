@@ -71,7 +71,8 @@ def assert_as_generate(family, results):
         ("mistral", False, {"page_size": 4}),
         ("gemma2", False, {}),
         ("gemma2", True, {"page_size": 4}),
-        ("gpt_oss", True, {}),
+        # Its eager experts cannot be captured.
+        ("gpt_oss", True, {"use_cuda_graph": False}),
     ],
 )
 def test_same_tokens_without_a_copy_of_the_cache(monkeypatch, device, family, padded, options):

@@ -113,6 +113,8 @@ def cases(device):
 
 
 if __name__ == "__main__":
+    # diffusers imports peft if it is there, and peft fails on a TransformerEngine that has no binaries.
+    sys.modules["peft"] = None
     folder, device = sys.argv[1:]
     tilewise.compat.install(force=True)
     # The ranks come first, since a process cannot fork after a backward pass.

@@ -42,7 +42,11 @@ def entries_for(backend, tables, monkeypatch, counts, lengths):
     q, page = backend.normal(sum(counts), KV_HEADS * GROUP, 64), backend.normal(1, KV_HEADS, 128, 64)
     options = {"q_offsets": backend.offsets(counts), "block_table": backend.indices([[0] * 1024] * len(counts))}
     backend.cached_attention(q, page, page, backend.indices(lengths), **options)
-    header, *rows = tables.pop().view(-1, pieces.FIELDS.value).tolist()
+    return entries_of(tables.pop())
+
+
+def entries_of(table):
+    header, *rows = table.view(-1, pieces.FIELDS.value).tolist()
     return [Entry(*row[: len(Entry._fields)]) for row in rows[: header[pieces.PIECES.value]]]
 
 
@@ -75,10 +79,26 @@ def test_one_long_sequence_among_short_ones_is_shared_out(backend, tables, monke
     assert max(ends) < 1.25 * sum(ends) / len(ends)
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+def test_offsets_that_overlap_stay_inside_the_room_for_parts(backend, tables, monkeypatch, invariant):
+    rooms, launch = [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda self, *x: (rooms.extend(filter(is_room, x)), launch(self, *x)))
+    (q, *caches), offsets = backend.qkv(1, 2100, heads=1), backend.indices([0, 1] * 8)
+    options = {"q_offsets": offsets, "cache_rows": offsets[1:] * 0, "batch_invariant": invariant}
+    backend.cached_attention(q[0], *caches, backend.indices([2100] * 15), **options)
+    entries = entries_of(tables.pop())
+    assert 0 < len(entries) <= rooms[0].entries
+    assert all(entry.slot + entry.parts <= rooms[0].slots for entry in entries if entry.parts > 1 and not entry.start)
+
+
+def is_room(argument):
+    return hasattr(argument, "most_parts")
+
+
 def step(backend):
     lengths = [300, 0, 41]
     caches = [filled_cache(backend, lengths, 320) for _ in range(2)]
-    return backend.normal(3, 4, 3, 64), *caches, backend.indices(lengths)
+    return backend.normal(3, 16, 3, 64), *caches, backend.indices(lengths)
 
 
 def test_layers_share_a_schedule_only_where_it_is_the_same(backend, tables):

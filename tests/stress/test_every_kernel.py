@@ -56,8 +56,8 @@ def _chosen():
     return "attention", (q, k, v, q), {"indices": torch.randint(-9, 212, (1, 1, 5, 70), dtype=torch.int32)}
 
 
-def _latent_drafts():
-    q, cache, _ = HOST.qkv(5, 203, dim=576, **SIZES)
+def _drafts(dim):
+    q, cache, _ = HOST.qkv(5, 203, dim=dim, **SIZES)
     options = {"cache_lengths": 203, "parents": HOST.indices([[-1, 0, 9, 1, -7]])}
     return "cached_attention", (q, cache, cache[..., :512]), options
 
@@ -129,7 +129,8 @@ STEPS = {
     "paged": (functools.partial(_cached, 16), [], CACHED),
     "fp8 pages": (functools.partial(_cached, 5, E4M3), ["fp8 cache"], CACHED),
     "chosen": (_chosen, ["indices"], ["portable.chosen.chosen", "portable.backward.chosen.chosen_gradients"]),
-    "latent drafts": (_latent_drafts, [], ["shared.trees.levels", "{latent}"]),
+    "drafts": (functools.partial(_drafts, 128), [], ["shared.trees.levels", "{grouped}"]),
+    "latent drafts": (functools.partial(_drafts, 576), [], ["shared.trees.levels", "{latent}"]),
     "latent chosen": (_latent_chosen, [], ["{chosen}"]),
     "fp8 latent chosen": (functools.partial(_latent_chosen, E4M3), ["fp8 cache"], ["{chosen}"]),
     "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),

@@ -1,11 +1,15 @@
 """Which calls the serving kernels can run, and which they should."""
 
+from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.views import is_aligned
 from tilewise._kernels.sm90.serving.tiles import scale_groups
 from tilewise._problem import FP8_DTYPES, Problem, Tensors, token_scales
 
 _VALUES, _MOST_ROTARY = 512, 64
-_MOST_DECODED_ROWS, _MOST_QUERIES = 16, 128
+# Up to this many rows, the decode kernel is as fast, and saves the schedule's launch. Not so for many short tiles.
+_MOST_DECODED_ROWS, _MANY_TILES_EACH = 16, 4
+# A long chunk is about 15% faster by TMA, except in small pages. Beside a few decodes, it gains more from overlapping.
+_MOST_QUERIES, _SMALL_PAGE, _PROMPT_TOKENS = 64, 16, 256
 
 
 def is_latent(problem: Problem, tensors: Tensors) -> bool:
@@ -18,10 +22,17 @@ def is_grouped(problem: Problem, tensors: Tensors) -> bool:
 
 def is_faster_grouped(problem: Problem, tensors: Tensors) -> bool:
     """Whether the kernel for grouped heads goes before the decode kernel and the persistent one."""
-    always = (
-        problem.packed or problem.batch_invariant or tensors.parents is not None or problem.group > _MOST_DECODED_ROWS
-    )
-    return is_grouped(problem, tensors) and (always or 1 < problem.q_length <= _MOST_QUERIES)
+    if not is_grouped(problem, tensors):
+        return False
+    if problem.batch_invariant or tensors.parents is not None:
+        return True
+    small_pages = problem.page_size is not None and problem.page_size <= _SMALL_PAGE
+    if problem.packed:
+        return small_pages or problem.q_length < _PROMPT_TOKENS * problem.sequences or tensors.k.dtype in FP8_DTYPES
+    if problem.q_length * problem.group > _MOST_DECODED_ROWS:
+        return small_pages or problem.q_length <= _MOST_QUERIES or tensors.k.dtype in FP8_DTYPES
+    many = problem.sequences * problem.kv_heads > _MANY_TILES_EACH * required_gpu(problem.device).processors
+    return many and tensors.k.dtype not in FP8_DTYPES
 
 
 def grouped_objection(problem: Problem, tensors: Tensors) -> str | None:

@@ -97,19 +97,13 @@ def _take_queries(queries: Ring, config: gl.constexpr) -> tuple:
     """As the left operand of the scores, and what each row has been divided by."""
     SCORES: gl.constexpr = accumulator_layout(config.keys)
     tile, units = acquire(queries), 1.0
-    if config.rescales_queries or config.queries_in_registers:
-        loaded = tile.load(gl.DotOperandLayout(0, SCORES, 2))
-        if config.rescales_queries:
-            loaded, units = as_float16(loaded)
-            units = gl.convert_layout(units, gl.SliceLayout(1, SCORES), assert_trivial=True)
-        if config.queries_in_registers:
-            tile = ptx.pin_pairs(loaded)
-            release(queries)
-        else:
-            tile = reinterpret(tile, gl.float16, tile.shape, tile.layout)
-            tile.store(loaded)
-            fence_async_shared()
-            sync_partition()
+    if config.rescales_queries:
+        loaded, units = as_float16(tile.load(gl.DotOperandLayout(0, SCORES, 2)))
+        units = gl.convert_layout(units, gl.SliceLayout(1, SCORES), assert_trivial=True)
+        tile = reinterpret(tile, gl.float16, tile.shape, tile.layout)
+        tile.store(loaded)
+        fence_async_shared()
+        sync_partition()
     return tile, units
 
 
@@ -158,8 +152,7 @@ def _attend(
     values = moved(rings.v, blocks - 1)
     await_widened((values,), config)
     pending_out = start_output(weights, acquire(values), out)
-    if not config.queries_in_registers:
-        release(queries)
+    release(queries)
     out = finish_output(pending_out)
     release(values)
     return out, state

@@ -52,8 +52,9 @@ def room_for(problem: Problem, tensors: Tensors, tiling: Tiling) -> Room:
     if tiling.invariant:
         rows_per_slot = min(rows_per_slot, max(_INVARIANT_ROWS, problem.group))
         parts = min(triton.cdiv(blocks * tiling.keys, INVARIANT_LEAST_KEYS.value), INVARIANT_PARTS.value)
+        # Offsets that overlap can give every sequence a query, however few tokens there are.
         decoded = problem.sequences * problem.kv_heads * triton.cdiv(problem.group, tiling.rows)
-        slots = min(units, decoded) * parts if parts > 1 else 0
+        slots = decoded * parts if parts > 1 else 0
     else:
         slots = min(units * blocks, _SLOTS_PER_PROCESSOR * processors)
     most_parts = min(problem.splits or blocks, blocks)

@@ -1,4 +1,4 @@
-"""Tile sizes of the serving kernels, measured on an H100."""
+"""Tile sizes of the serving kernels. Those for head dim 128 and for latent attention were tuned by timing."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +15,10 @@ _TOLERANCE = 8.0
 
 
 class Sizes(NamedTuple):
-    """An FP8 cache has `staged_blocks` on their way, and a thread widens `widened_at_once` elements of one."""
+    """An FP8 cache has `staged_blocks` on their way, and a thread widens `widened_at_once` elements of one.
+
+    `staggers` holds the right half's product back for the next block's softmax: 9% faster, but it needs the third slot.
+    """
 
     keys: int
     key_slots: int
@@ -24,16 +27,15 @@ class Sizes(NamedTuple):
     widened_at_once: int = 0
     worker_registers: int = 224
     loader_registers: int = 56
-    queries_in_registers: bool = False
     staggers: bool = False
 
 
 # By the larger padded head dim.
 GROUPED = {64: Sizes(128, 5, 5), 128: Sizes(128, 3, 3), 256: Sizes(64, 2, 3)}
 GROUPED_FP8 = {
-    64: Sizes(128, 3, 3, 4, 32),
-    128: Sizes(128, 2, 2, 2, 64, queries_in_registers=True),
-    256: Sizes(64, 2, 2, 1, 32),
+    64: Sizes(128, 3, 3, 4, 64),
+    128: Sizes(128, 2, 2, 2, 64),
+    256: Sizes(64, 2, 2, 1, 64),
 }
 # Scales for each token need room beside their rows.
 GROUPED_SCALED = {**GROUPED_FP8, 128: Sizes(64, 3, 3, 4, 32)}
@@ -54,7 +56,6 @@ class Config:
     widened_at_once: int
     worker_registers: int
     loader_registers: int
-    queries_in_registers: bool
     staggers: bool
     packed: bool
     windowed: bool
@@ -87,17 +88,13 @@ class LatentConfig(Config):
 
 
 def grouped_config(problem: Problem, tensors: Tensors) -> GroupedConfig:
-    staged, scaled = (
-        tensors.k.dtype in FP8_DTYPES,
-        scale_groups(tensors.k_scale, problem) or scale_groups(tensors.v_scale, problem),
-    )
-    fields = _common(
-        problem, tensors, (GROUPED_SCALED if scaled else GROUPED_FP8 if staged else GROUPED)[table_width(problem)]
-    )
+    staged = tensors.k.dtype in FP8_DTYPES
+    scaled = scale_groups(tensors.k_scale, problem) or scale_groups(tensors.v_scale, problem)
+    sizes = GROUPED_SCALED if scaled else GROUPED_FP8 if staged else GROUPED
+    fields = _common(problem, tensors, sizes[table_width(problem)])
     qk_width = padded(problem.qk_dim, 64)
     qk_first, qk_rest = dim_pieces(problem.qk_dim, qk_width, 16)
     v_first, v_rest = dim_pieces(problem.v_dim, fields["v_width"], 16)
-    fields["queries_in_registers"] &= not qk_rest
     return GroupedConfig(
         **fields,
         qk_dim=problem.qk_dim,
