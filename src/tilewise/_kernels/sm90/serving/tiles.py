@@ -94,7 +94,7 @@ def grouped_config(problem: Problem, tensors: Tensors) -> GroupedConfig:
     fields = _common(problem, tensors, sizes[table_width(problem)])
     qk_width = padded(problem.qk_dim, 64)
     qk_first, qk_rest = dim_pieces(problem.qk_dim, qk_width, 16)
-    v_first, v_rest = dim_pieces(problem.v_dim, fields["v_width"], 16)
+    v_first, v_rest = dim_pieces(problem.v_dim, fields["v_width"], 32)
     return GroupedConfig(
         **fields,
         qk_dim=problem.qk_dim,
