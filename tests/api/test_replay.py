@@ -107,7 +107,7 @@ CALLS = {
     "function": (with_function, lambda: [*qkv(), qkv()[0]]),
     "packed": (tilewise.varlen_attention, lambda: [*halves(*[(200, 2, 64)] * 3), ints(3)]),
     "decode": (tilewise.cached_attention, lambda: [*qkv(1, 300), ints(2)]),
-    "drafts": (tilewise.cached_attention, lambda: [*qkv(4, 300), ints(2)]),
+    "drafts": (tilewise.cached_attention, lambda: [*qkv(20, 300), ints(2)]),
     "append": (appending, lambda: [*qkv(1, 16), ints(2), ints(2, 8), *qkv(1, 1)[1:]]),
     "training": (training(hopper), lambda: [qkv()[0], *qkv()]),
     "deterministic": (training(hopper, deterministic=True), lambda: [qkv()[0], *qkv()]),
