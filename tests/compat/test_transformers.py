@@ -47,7 +47,10 @@ def test_generate_in_bfloat16(padding, cache, device):
 
 
 @pytest.mark.gpu
-def test_generate_with_an_offloaded_cache(device):
+def test_generate_with_an_offloaded_cache(device, monkeypatch):
+    """transformers fetches a layer on a stream that does not wait for it to be offloaded. Two layers are that quick."""
+    fetch = transformers.Cache.prefetch
+    monkeypatch.setattr(transformers.Cache, "prefetch", lambda *x: (torch.cuda.synchronize(), fetch(*x)))
     inputs = padded_batch("left", device)
     assert_matches("llama", lambda model: generation_logits(model, inputs, cache_implementation="offloaded"), device)
 

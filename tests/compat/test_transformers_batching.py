@@ -29,6 +29,18 @@ def _quick_and_without_psutil(monkeypatch):
         monkeypatch.setattr(batching.cache.PagedAttentionMemoryHandler, "get_available_memory", lambda _: 1 << 30)
 
 
+@pytest.fixture(autouse=True)
+def _buffers_are_ready(monkeypatch):
+    """transformers clears them on a stream that its first step does not wait for. On a busy GPU that can come late."""
+    if torch.cuda.is_available():
+        warm_up = batching.model_runner.ModelRunner.warmup
+        monkeypatch.setattr(
+            batching.model_runner.ModelRunner,
+            "warmup",
+            lambda *x, **named: (torch.cuda.synchronize(), warm_up(*x, **named)),
+        )
+
+
 def pad_inputs(monkeypatch):
     """As for CUDA graphs, which a CPU does not have."""
     monkeypatch.setattr(

@@ -26,6 +26,14 @@ def test_a_mixed_step(backend, by_token):
     check_cached(backend, backend.normal(47, 8, 128), *pools, backend.indices(LENGTHS), **options)
 
 
+def test_a_keys_own_scale_is_not_rounded_into_it(backend):
+    """In 16 bits, this scale times these keys would be 1."""
+    q, k = (torch.ones(1, heads, 1, 128, device=backend.device) for heads in (32, 1))
+    q, k, scale = q.to(backend.half), k.to(E4M3), k.new_full((1, 1, 1), 1 + 2.0**-12)
+    _, lse = backend.cached_attention(q, k, k, 1, k_scale=scale, v_scale=scale, scale=1.0, return_lse=True)
+    torch.testing.assert_close(lse, torch.full_like(lse, 128.03125), atol=1e-4, rtol=0)
+
+
 def test_latent_keys(backend):
     cache, q = filled_cache(backend, LENGTHS, 330, heads=1, dim=576, dtype=E4M3), backend.normal(5, 3, 2, 576)
     check_cached(backend, q, cache, cache[..., :512], backend.indices(LENGTHS), k_scale=0.5, v_scale=0.5)

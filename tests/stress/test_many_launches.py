@@ -10,6 +10,7 @@ import torch
 
 from tests.support.backends import AUTOMATIC, CUDA, HAS_GPU, Backend
 from tests.support.caches import filled_cache, paged
+from tests.support.fp8 import E4M3
 from tests.support.memory import bits
 from tests.support.oracle import results_of
 
@@ -50,12 +51,21 @@ def _ragged_steps(backend):
         yield functools.partial(results_of, backend.cached_attention, q, *pools, **cache)
 
 
+def _latent_steps(backend):
+    """With many pieces for each processor."""
+    queries = backend.size(2, 600)
+    q, cache, _ = backend.qkv(queries, 2000, heads=backend.size(2, 16), kv_heads=1, dim=576)
+    options = {"cache_lengths": 2000, "indices": backend.indices(torch.randint(2000, (1, 1, queries, 300)))}
+    for keys in (cache, cache.to(E4M3))[: 1 + backend.takes("fp8 cache")]:
+        yield functools.partial(results_of, backend.cached_attention, q, keys, keys[..., :512], **options)
+
+
 def _steps():
     """Hopper and portable kernels take turns, where there are both."""
     backends = [AUTOMATIC, Backend("triton", CUDA)] if HAS_GPU else [AUTOMATIC]
     shapes = SHAPES if HAS_GPU else SHAPES[:2]
     steps = [step for backend in backends for shape in shapes for step in _dense_steps(backend, shape)]
-    return steps + [step for backend in backends for step in _ragged_steps(backend)]
+    return steps + [step for backend in backends for step in _ragged_steps(backend)] + [*_latent_steps(AUTOMATIC)]
 
 
 def _differs(name, found, wanted):

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from tilewise._kernels.gluon.lookups import one_each
 from tilewise._kernels.gluon.rings import Ring, await_empty, await_full, current, publish, slot_of, vectors
 from tilewise._kernels.shared.versions import copy_async, sync_partition
 from tilewise._kernels.shared.views import View
@@ -149,9 +150,16 @@ def await_widened(rings: gl.tuple, config: gl.constexpr) -> None:
 
 
 @gluon.jit
-def widen_into(ring: Ring, staging: Staging, step: gl.tensor, config: gl.constexpr) -> None:
-    """The loader must end two stages in each step, even if it has nothing left to put in them."""
+def widen_into(ring: Ring, staging: Staging, step: gl.tensor, scales_apart: gl.tuple, config: gl.constexpr) -> None:
+    """The loader must end two stages in each step, even if it has nothing left to put in them.
+
+    `scales_apart` is empty, or has slots that get the rows' scales, which are then not applied.
+    """
     await_stages(2 * config.staged_blocks - 1)
     await_empty(ring)
-    widen(current(ring), staging, step, config)
+    if len(scales_apart) > 0:
+        scales_apart[0].index(slot_of(ring)).store(staging.scales[0].index(_slot_for(staging, step)).load(one_each()))
+        widen(current(ring), Staging(staging.rows, ()), step, config)
+    else:
+        widen(current(ring), staging, step, config)
     publish(ring)

@@ -77,6 +77,8 @@ def read_bandwidth(device: torch.device) -> float:
 def _check(record: Record, inputs: Inputs, contenders: Sequence[Contender]) -> dict[str, Call]:
     """The calls that gave right results."""
     truth, calls, our_output = Truth(inputs), {}, None
+    # So that a fault in making these is not laid to the first contender.
+    _synchronize(inputs.device)
     # A peer draws a dropout mask of its own, so it is checked with dropout off.
     for_peers, peers_truth = inputs, truth
     if inputs.dropout_p:

@@ -16,6 +16,8 @@ from tilewise._kernels.gluon.rings import (
     moved,
     new_ring,
     release,
+    slot_of,
+    vectors,
 )
 from tilewise._kernels.gluon.softmax import Softmax, before_any_block
 from tilewise._kernels.shared.pieces import Outputs, Piece, read_piece
@@ -50,7 +52,8 @@ def grouped_kernel(step: Step, q: View, source: KeySource, outputs: Outputs, rul
     second = new_ring(matrices(OF_QUERIES, 1, ROWS, config.qk_width), 1, 1, 1)
     keys = new_ring(matrices(OF_KEYS, config.key_slots, config.keys, config.qk_width), config.key_slots, 1, 2)
     values = new_ring(matrices(OF_KEYS, config.value_slots, config.keys, config.v_width), config.value_slots, 1, 2)
-    feeds = Feeds(new_mailbox(2), (first, second), KeyRings(keys, values))
+    key_scales = (vectors(gl.float32, config.key_slots, config.keys),) if config.k_groups else ()
+    feeds = Feeds(new_mailbox(2), (first, second), KeyRings(keys, values), key_scales)
     ptx.await_earlier_kernels()
     gl.warp_specialize(
         [
@@ -71,7 +74,7 @@ def _worker(step: Step, feeds: Feeds, outputs: Outputs, rule: Rule, GROUP: gl.co
         blocks = ptx.uniform(block_count(piece.walk))
         first_row = first_row_for(hand, GROUP)
         if first_row < ptx.uniform(piece.rows):
-            out, state = _attend(piece, first_row, blocks, queries, rings, step, rule, config)
+            out, state = _attend(piece, first_row, blocks, queries, rings, feeds.key_scales, step, rule, config)
             # Read again, so that it holds no registers meanwhile.
             piece = read_piece(step.table, hand.piece, config.packed)
             factors = close_piece(state.row_max, state.lane_sums, piece, outputs, step.shape, rule, first_row, config)
@@ -108,12 +111,20 @@ def _take_queries(queries: Ring, config: gl.constexpr) -> tuple:
 
 
 @gluon.jit
+def _times_key_scales(products: gl.tensor, key_scales: gl.tuple, keys: Ring) -> gl.tensor:
+    if len(key_scales) > 0:
+        products *= key_scales[0].index(slot_of(keys)).load(gl.SliceLayout(0, products.type.layout))[None, :]
+    return products
+
+
+@gluon.jit
 def _attend(
     piece: Piece,
     first_row: gl.tensor,
     blocks: gl.tensor,
     queries: Ring,
     rings: KeyRings,
+    key_scales: gl.tuple,
     step: Step,
     rule: Rule,
     config: gl.constexpr,
@@ -125,7 +136,7 @@ def _attend(
 
     await_widened((rings.k,), config)
     pending = start_scores(query_tile, acquire(rings.k), config.qk_first, config.qk_rest)
-    products = warpgroup_mma_wait(0, deps=[pending])
+    products = _times_key_scales(warpgroup_mma_wait(0, deps=[pending]), key_scales, rings.k)
     release(rings.k)
     tile, factors = score_block(products, last, sight, rule, config)
     row_max, lane_sums = before_any_block(tile)
@@ -136,7 +147,7 @@ def _attend(
         await_widened((values, keys), config)
         pending = start_scores(query_tile, acquire(keys), config.qk_first, config.qk_rest)
         pending_out = start_output(weights, acquire(values), out)
-        products = warpgroup_mma_wait(len(out), deps=[pending])
+        products = _times_key_scales(warpgroup_mma_wait(len(out), deps=[pending]), key_scales, keys)
         release(keys)
         tile, factors = score_block(products, last - index, sight, rule, config)
         state, correction, rose = lazy_step(tile, factors, state.row_max, state.lane_sums, config.tolerance)

@@ -26,11 +26,15 @@ from tilewise._kernels.sm90.serving.dealing import Hand, Step, deal, first_hand
 
 
 class Feeds(NamedTuple):
-    """`queries` has a ring for each of the two warpgroups that compute."""
+    """`queries` has a ring for each of the two warpgroups that compute.
+
+    `key_scales` is empty, or has each key's scale, in slots beside the keys'. Scaled keys would round in 16 bits.
+    """
 
     mailbox: Ring
     queries: Any
     rings: KeyRings
+    key_scales: Any
 
 
 class Queries(NamedTuple):
@@ -53,10 +57,8 @@ def load_pieces(step: Step, q: View, source: KeySource, feeds: Feeds, config: gl
     first, second, rings = feeds.queries[0], feeds.queries[1], feeds.rings
     if config.staged_blocks:
         k_staging = gather.new_staging(source.k, config.staged_blocks, config.qk_width, config.k_groups, config)
-        stagings = (
-            k_staging,
-            gather.new_staging(source.v, config.staged_blocks, config.v_width, config.v_groups, config),
-        )
+        v_staging = gather.new_staging(source.v, config.staged_blocks, config.v_width, config.v_groups, config)
+        stagings = k_staging, v_staging, feeds.key_scales
     while hand.piece < hand.total:
         piece = read_piece(step.table, hand.piece, config.packed)
         first_rows = first_row_for(hand, 0), first_row_for(hand, 1)
@@ -114,12 +116,12 @@ def _stage_and_widen(
         if index == config.staged_blocks:
             _load_queries(piece, finder.shape, queries, config)
         if widens:
-            gather.widen_into(rings.k, stagings[0], index, config)
+            gather.widen_into(rings.k, stagings[0], index, stagings[2], config)
         if index < blocks:
             _stage(stagings[0], index, source.k, source.k_scales, lookup, finder, piece, config.qk_dim, config)
         gather.end_stage()
         if widens:
-            gather.widen_into(rings.v, stagings[1], index, config)
+            gather.widen_into(rings.v, stagings[1], index, (), config)
             rings = both_moved(rings, 1)
         if index < blocks:
             _stage(stagings[1], index, source.v, source.v_scales, lookup, finder, piece, config.v_dim, config)
