@@ -6,6 +6,8 @@ from tilewise._tools.inspect import analysis, sass
 
 _REGISTER_OPERAND = re.compile(r"GMMA\S* R\d+, R(\d+),")
 _DESTINATION = re.compile(r"^(?:@\S+ )?[A-Z][A-Z0-9_.]* (?:PT, )?R(\d+)\b")
+_BARRIERS = re.compile(r"(%\w+) = ttg\.local_alloc .*x1xi64,")
+_PASSED_TO_PARTITIONS = re.compile(r"ttg\.warp_specialize\(([^)]*)\)")
 
 
 def hopper_facts(kernel):
@@ -15,6 +17,7 @@ def hopper_facts(kernel):
         "serialised": [is_serialised([line.text for line in loop.instructions]) for loop in loops],
         "clobbered": [text for loop in loops for text in clobbered([line.text for line in loop.instructions])],
         "unguarded": unguarded_arrivals(kernel.asm["ptx"]),
+        "abandoned": abandoned_barriers(kernel.asm["ttgir"], kernel.asm["ptx"]),
     }
 
 
@@ -50,3 +53,13 @@ def unguarded_arrivals(ptx):
         elif re.search(r"(?<!async\.)mbarrier\.arrive(?!.*expect_tx)", line):
             count += not guarded
     return count
+
+
+def abandoned_barriers(ttgir, ptx):
+    """Barriers whose memory Triton may give to other data, which a switch between processes then corrupts.
+
+    Those that partitions get live to the kernel's end. Without partitions, no thread may store to shared memory at all.
+    """
+    if partitions := _PASSED_TO_PARTITIONS.search(ttgir):
+        return [name for name in _BARRIERS.findall(ttgir) if name not in partitions[1].split(", ")]
+    return _BARRIERS.findall(ttgir) if re.search(r"st\.shared|stmatrix", ptx) else []

@@ -60,6 +60,10 @@ def test_a_barrier_precedes_each_release(compiled):
     assert [key for key, kernel in compiled.items() if kernel["unguarded"]] == []
 
 
+def test_no_barrier_gives_its_memory_to_other_data(compiled):
+    assert [key for key, kernel in compiled.items() if kernel["abandoned"]] == []
+
+
 def test_the_checks_find_what_they_look_for():
     first, last = "HGMMA.64x64x16.F32 R24, R88, gdesc[UR4], R24", "HGMMA.64x64x16.F32 R24, R92, gdesc[UR8], R24, gsb0"
     write, wait = "F2FP.F16.F32.PACK_AB R90, R3, R2", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
@@ -68,3 +72,6 @@ def test_the_checks_find_what_they_look_for():
     assert hazards.is_serialised([last, wait, last, wait]) and not hazards.is_serialised([first, last, wait])
     assert hazards.unguarded_arrivals("bar.sync 2, 128;\nwgmma.wait_group 0;\nmbarrier.arrive.shared::cta.b64") == 1
     assert hazards.unguarded_arrivals("wgmma.wait_group 0;\nbar.sync 2, 128;\nmbarrier.arrive.shared::cta.b64") == 0
+    made = "".join(f"{name} = ttg.local_alloc : () -> !ttg.memdesc<2x1xi64, #shared>\n" for name in ("%a", "%a_1"))
+    assert hazards.abandoned_barriers(made + "ttg.warp_specialize(%q, %a_1)", "") == ["%a"]
+    assert hazards.abandoned_barriers(made, "st.shared.b32") == ["%a", "%a_1"]

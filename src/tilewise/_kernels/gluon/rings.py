@@ -3,6 +3,9 @@
 Each side holds a copy of a ring, whose `turn` counts the slots that it has passed since the kernel began, and gives
 both the slot and the barrier's phase. Triton puts a barrier over the warpgroup before each `arrive`, and that alone
 makes a release safe; a test checks for it.
+
+Every barrier that is made must be passed to a partition. Triton gives the memory of an unused one to other data without
+invalidating it, and the GPU then corrupts that data when it switches between processes. A test checks for this too.
 """
 
 from typing import Any, NamedTuple
@@ -142,12 +145,17 @@ def current(ring: Ring) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def held(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
+def held_at(tiles: gl.base_value, slot: gl.tensor, step: gl.tensor) -> gl.shared_memory_descriptor:
     """A tile that stays while a loop runs over blocks.
 
     The shifted step is always 0. Without it, every wgmma descriptor of the tile leaves the loop, and spills.
     """
-    return as_matrix(ring.slots.index(slot_of(ring) + (step >> 30)))
+    return as_matrix(tiles.index(slot + (step >> 30)))
+
+
+@gluon.jit
+def held(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
+    return held_at(ring.slots, slot_of(ring), step)
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from tilewise._kernels.gluon.rings import (
     await_empty,
     await_full,
     current,
-    held,
+    held_at,
     matrices,
     moved,
     new_ring,
@@ -88,7 +88,7 @@ def latent_kernel(
     blocks = Blocks(left, right, matrices(DTYPE, SLOTS, config.keys, ROTARY), present)
     corrections, closing = vectors(gl.float32, SLOTS, ROWS), new_ring(vectors(gl.float32, 1, ROWS), 1, 1, 2)
     handover = Handover(unreleased_ring(corrections, SLOTS, 1), unreleased_ring(corrections, SLOTS, 1), closing)
-    mailbox, left_queries = new_mailbox(3), unreleased_ring(matrices(DTYPE, 1, ROWS, HALF), 1, 1)
+    mailbox, left_queries = new_mailbox(3), matrices(DTYPE, 1, ROWS, HALF)
     halves = (new_quarters(source.v, config), new_quarters(source.v, config)) if config.staged_blocks else ()
     ptx.await_earlier_kernels()
     gl.warp_specialize(
@@ -104,10 +104,10 @@ def latent_kernel(
 
 
 @gluon.jit
-def _take_queries(blocks: Blocks, left_queries: Ring, config: gl.constexpr) -> tuple:
+def _take_queries(blocks: Blocks, left_queries: gl.shared_memory_descriptor, config: gl.constexpr) -> tuple:
     """The summers pass over these slots, so the scorer lets go of them for both."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(config.keys), 2)
-    current(left_queries).store(acquire(blocks.left).load(OPERAND))
+    left_queries.index(0).store(acquire(blocks.left).load(OPERAND))
     fence_async_shared()
     release(blocks.left)
     right, rotary = acquire(blocks.right).load(OPERAND), rotary_of(blocks).load(OPERAND)
@@ -133,7 +133,7 @@ def _scorer(
     step: Step,
     mailbox: Ring,
     blocks: Blocks,
-    left_queries: Ring,
+    left_queries: gl.shared_memory_descriptor,
     handover: Handover,
     outputs: Outputs,
     rule: Rule,
@@ -148,7 +148,7 @@ def _scorer(
         blocks = advanced(blocks, 1)
         row_max, lane_sums = before_any_block(blank(config.keys))
         for index in range(count):
-            pending = _start_scores(queries, held(left_queries, index), blocks, config)
+            pending = _start_scores(queries, held_at(left_queries, 0, index), blocks, config)
             if config.staggers:
                 publish_if(moved(handover.right, to_left.turn - 1), index > 0)
             products = warpgroup_mma_wait(0, deps=[pending])
