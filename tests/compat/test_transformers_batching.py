@@ -29,18 +29,6 @@ def _quick_and_without_psutil(monkeypatch):
         monkeypatch.setattr(batching.cache.PagedAttentionMemoryHandler, "get_available_memory", lambda _: 1 << 30)
 
 
-@pytest.fixture(autouse=True)
-def _buffers_are_ready(monkeypatch):
-    """transformers clears them on a stream that its first step does not wait for. On a busy GPU that can come late."""
-    if torch.cuda.is_available():
-        warm_up = batching.model_runner.ModelRunner.warmup
-        monkeypatch.setattr(
-            batching.model_runner.ModelRunner,
-            "warmup",
-            lambda *x, **named: (torch.cuda.synchronize(), warm_up(*x, **named)),
-        )
-
-
 def pad_inputs(monkeypatch):
     """As for CUDA graphs, which a CPU does not have."""
     monkeypatch.setattr(
@@ -129,6 +117,27 @@ def test_graphs_are_the_default_off_the_cpu(monkeypatch, where, wanted):
     config = model.init_continuous_batching().continuous_batching_config
     assert (*config.use_cuda_graph, config.use_async_batching) == (wanted,) * 3
     assert config.max_blocks_per_request > 0
+
+
+@pytest.mark.gpu
+def test_no_step_starts_before_its_buffers_are_cleared(monkeypatch, device):
+    """The clearing is held back, as other work on the GPU would hold it."""
+    buffers, runner, pending = batching.input_outputs.ContinuousBatchingIOs, batching.model_runner.ModelRunner, []
+    reset, compute = buffers.reset, runner.compute_batch
+
+    def late_reset(*arguments):
+        monkeypatch.setattr(runner, "compute_batch", watched_compute)
+        torch.cuda._sleep(200_000_000)
+        reset(*arguments)
+
+    def watched_compute(*arguments):
+        pending.append(not torch.cuda.default_stream().query())
+        return compute(*arguments)
+
+    model = tiny_model("llama").to(device)
+    monkeypatch.setattr(buffers, "reset", late_reset)
+    assert_as_generate("llama", run_batch(model))
+    assert pending[0] is False
 
 
 def test_other_implementations_are_left_alone(monkeypatch):

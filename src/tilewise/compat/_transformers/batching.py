@@ -26,6 +26,8 @@ def join_continuous_batching(name: str) -> None:
     _need_no_mask(names)
     _no_graphs_on_a_cpu(names)
     _take_block_tables(names)
+    if hasattr(continuous_api.ContinuousBatchingManager, "_create_batch_processor"):
+        _await_cleared_buffers(names)
     if "kwargs" in inspect.signature(cache.PagedAttentionCache.update).parameters:
         _put_off_updates(names)
 
@@ -88,6 +90,20 @@ def _no_graphs_on_a_cpu(names: tuple[str, str]) -> None:
         start(manager, model, generation_config, config, *args, **kwargs)
 
     continuous_api.ContinuousBatchingManager.__init__ = start_on_device
+
+
+def _await_cleared_buffers(names: tuple[str, str]) -> None:
+    """Older releases clear their inputs on a stream that no step waits for, which can wipe the first step's."""
+    create = continuous_api.ContinuousBatchingManager._create_batch_processor
+
+    @functools.wraps(create)
+    def create_and_wait(manager: Any) -> Any:
+        processor, model = create(manager), manager.model
+        if model.device.type == "cuda" and model.config.get_text_config()._attn_implementation in names:
+            torch.cuda.synchronize(model.device)
+        return processor
+
+    continuous_api.ContinuousBatchingManager._create_batch_processor = create_and_wait
 
 
 def _take_block_tables(names: tuple[str, str]) -> None:
