@@ -40,7 +40,7 @@ LLAMA = {
 }
 
 
-def serve(backend: str, model: str, pipe: Connection) -> None:
+def serve(backend: str, model: str, block_size: int | None, pipe: Connection) -> None:
     """Answers each load with its tokens a second, prompts included."""
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_LOGGING_LEVEL": "WARNING"}
@@ -51,6 +51,7 @@ def serve(backend: str, model: str, pipe: Connection) -> None:
         load_format="dummy",
         skip_tokenizer_init=True,
         attention_backend=backend,
+        block_size=block_size,
         max_model_len=40000,
         max_num_seqs=128,
         kv_cache_memory_bytes=14 << 30,
@@ -81,16 +82,17 @@ def race(pipes: dict[str, Connection], load: Load, rounds: int) -> dict[str, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, choices=range(1, 10))
-    rounds, context, pipes = parser.parse_args().rounds, multiprocessing.get_context("spawn"), {}
+    parser.add_argument("--block-size", type=int, help="of both backends; by default each has its own")
+    asked, context, pipes = parser.parse_args(), multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(LLAMA))
         for backend in BACKENDS:
             pipes[backend], far_end = context.Pipe()
-            context.Process(target=serve, args=(backend, model, far_end)).start()
+            context.Process(target=serve, args=(backend, model, asked.block_size, far_end)).start()
             far_end.close()
         try:
             for name, load in LOADS.items():
-                ours, theirs = race(pipes, load, rounds).values()
+                ours, theirs = race(pipes, load, asked.rounds).values()
                 print(f"{name}: {ours:,.0f} tokens a second against {theirs:,.0f}, {ours / theirs:.3f}x", flush=True)
         finally:
             for process in context.active_children():

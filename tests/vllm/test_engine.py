@@ -105,12 +105,13 @@ def test_speculative_decoding(name, tmp_path):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-def test_log_probabilities_match_flash_attention_in_bfloat16(cache, tmp_path):
+@pytest.mark.parametrize(("cache", "block_size"), [("auto", 16), ("auto", None), ("fp8", None)])
+def test_log_probabilities_match_flash_attention_in_bfloat16(cache, block_size, tmp_path):
     """The other tests are in float32, which the Hopper kernels do not take."""
     settings = GROUPED | {"head_dim": 128, "max_position_embeddings": 4096, "initializer_range": 0.1}
     model, prompts = tiny(tmp_path, "llama", settings), random_prompts(5, 3000, 700, 129)
     options = {"dtype": "bfloat16", "max_model_len": 4096, "max_num_batched_tokens": 512, "skip_tokenizer_init": True}
+    options["block_size"] = block_size
     with running(tmp_path, kv_cache_dtype=cache, **options) as engine:
         results = generate(engine, prompts, 24, logprobs=0)
     tolerance = 0.05 if cache == "auto" else 0.15
@@ -129,6 +130,13 @@ def test_latent_attention_in_bfloat16(tmp_path):
     options = {"dtype": "bfloat16", "max_model_len": 1024, "max_num_batched_tokens": 256, "skip_tokenizer_init": True}
     with running(tmp_path, **options) as engine:
         assert_matches(model, generate(engine, random_prompts(5, 900, 129), 24, logprobs=0), tolerance=0.05)
+
+
+def test_pages_hold_64_tokens_unless_the_user_says(tmp_path):
+    model = tiny(tmp_path, "llama", GROUPED)
+    with running(tmp_path, skip_tokenizer_init=True, block_size=None) as engine:
+        assert engine.llm_engine.vllm_config.cache_config.block_size == 64
+        assert_matches(model, generate(engine, random_prompts(70), 2, logprobs=0))
 
 
 def test_an_encoder_with_a_window(tmp_path):

@@ -23,6 +23,11 @@ class Backend(Abilities):
         return StepBuilder
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """A page then holds a whole block of keys, and prompts are read by TMA."""
+        return max(default_block_size, 64)
+
+    @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         if not spec.kv_quant_mode.is_per_token_head:
             return spec
