@@ -50,6 +50,13 @@ _compiling = threading.Lock()
 _thread = threading.local()
 
 
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Whether a kernel `overlaps` the launches before and after it, which takes sm_90."""
+
+    overlaps: bool
+
+
 class Launch:
     """One kernel of a plan. Every call must pass arguments of the same kinds as the first."""
 

@@ -4,7 +4,6 @@ A draft whose parent is no earlier draft is a root, so every path ends, whatever
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -15,19 +14,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.extents import Span
 from tilewise._kernels.shared.integers import block_of, clamp
-from tilewise._kernels.shared.launch import Launch
+from tilewise._kernels.shared.launch import Launch, Order
 from tilewise._kernels.shared.views import View, address, plain_strides_of
 from tilewise._kernels.shared.walks import Walk
 from tilewise._problem import Problem, Tensors
 
 _AT_ONCE = tl.constexpr(128)
-
-
-@dataclass(frozen=True)
-class Order:
-    """Whether the kernel `overlaps` the launches before and after it, which takes sm_90."""
-
-    overlaps: bool
 
 
 def plan_levels(problem: Problem, tensors: Tensors, overlaps: bool = False) -> Callable[[Tensors], Tensor | None]:
