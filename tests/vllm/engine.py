@@ -9,7 +9,7 @@ from vllm import LLM, SamplingParams
 from vllm.config import get_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import DeviceCapability
+from vllm.platforms.interface import DeviceCapability, Platform
 
 from tests.conftest import HAS_GPU
 
@@ -40,6 +40,7 @@ def _cuda_wheel_on_a_cpu():
         mock.patch.object(CpuPlatform, "get_attn_backend_cls", _select_as_on_cuda),
         mock.patch.object(CpuPlatform, "get_mla_prefill_backend_cls", _select_prefill_as_on_cuda),
         mock.patch.object(CpuPlatform, "check_and_update_config", _configure_as_on_cuda),
+        mock.patch.object(CpuPlatform, "update_block_size_for_backend", Platform.update_block_size_for_backend),
         mock.patch.object(torch.ops._C, "init_cpu_memory_env", create=True),
         mock.patch.object(torch, "set_num_threads"),
         # To keep CUDA out of this process, vLLM would start another for each kind of model, which takes 20 s.
