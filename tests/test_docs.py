@@ -1,4 +1,4 @@
-"""The examples in the README and the reference pages run, and no page links to a file that is not there."""
+"""The examples in the README and the reference pages run, and no page links to a file or a heading that is not there."""
 
 import re
 import runpy
@@ -28,11 +28,20 @@ def test_the_pictures_of_masks_are_those_of_the_code():
         assert torch.equal(saved.byte(), picture), f"{path.name} is stale; run scripts/draw_masks.py"
 
 
+def leads_somewhere(page, link):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     links = [
-        (page, target)
+        (page, link)
         for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
     ]
     assert links
-    assert [f"{page.name}: {target}" for page, target in links if not (page.parent / target).exists()] == []
+    assert [f"{page.name}: {link}" for page, link in links if not leads_somewhere(page, link)] == []
