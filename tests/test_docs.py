@@ -1,4 +1,4 @@
-"""The examples in the README and the reference pages run, and no page links to a file or a heading that is not there."""
+"""The examples in the README and the reference pages run, and every link leads to a file and a heading."""
 
 import re
 import runpy
