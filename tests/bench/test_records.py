@@ -76,9 +76,10 @@ def test_version_1_opens_whole(path):
     saved, again = json.loads(path.read_text()), json.loads(results.dumps(records.to_document(records.load(path))))
     for before, after in zip(saved["records"], again["records"], strict=True):
         # These are worked out afresh, from times that were rounded.
-        assert (after.pop("ratio") or 0) == pytest.approx(before.pop("ratio") or 0, rel=1e-3)
-        for name, outcome in before["outcomes"].items():
-            assert after["outcomes"][name].pop("rate", 0) == pytest.approx(outcome.pop("rate", 0), rel=1e-3)
+        for ratio, rate in (("ratio", "rate"), ("sustained_ratio", "sustained_rate")):
+            assert (after.pop(ratio, None) or 0) == pytest.approx(before.pop(ratio, None) or 0, rel=1e-3)
+            for name, outcome in before["outcomes"].items():
+                assert after["outcomes"][name].pop(rate, 0) == pytest.approx(outcome.pop(rate, 0), rel=1e-3)
     assert again == saved
 
 
