@@ -28,6 +28,11 @@ def _static_assert(condition, message=""):
     assert condition, message
 
 
+def _multiple_of(x, multiples):
+    assert not (raw(x) % max(multiples)).any(), "the compiler is promised an alignment that does not hold"
+    return x
+
+
 def _where(condition, a, b):
     return np.where(condition, *(raw(Value(x)) for x in (a, b)))
 
@@ -62,6 +67,7 @@ gl = SimpleNamespace(
     maximum=_on_values(np.fmax),
     min=_on_values(np.fmin.reduce),
     minimum=_on_values(np.fmin),
+    multiple_of=_multiple_of,
     num_programs=lambda axis: Value(current.program.count),
     program_id=lambda axis: Value(current.program.index),
     sqrt_rn=_on_values(np.sqrt),

@@ -35,10 +35,13 @@ def copy_rows(
     target: gl.shared_memory_descriptor, view: View, offsets: gl.tensor, FIRST: gl.constexpr, DIM: gl.constexpr
 ) -> None:
     """Starts to copy DIM columns from FIRST on. Eight lanes take 128 bytes of a row. The padding gets zeros."""
-    LAYOUT: gl.constexpr = _row_layout(target.shape[1], 128 // target.dtype.primitive_bitwidth, 8)
+    IN_16_BYTES: gl.constexpr = 128 // target.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = _row_layout(target.shape[1], IN_16_BYTES, 8)
     offsets = gl.convert_layout(offsets, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     offsets, columns = gl.broadcast(offsets, columns)
+    # A call whose rows do not start on 16 bytes never gets here. Triton 3.9 loses track of that, and would not compile.
+    offsets = gl.multiple_of(offsets, [IN_16_BYTES, IN_16_BYTES])
     wanted = offsets >= 0
     if DIM < target.shape[1]:
         wanted &= columns < DIM
