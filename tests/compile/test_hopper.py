@@ -12,7 +12,7 @@ _ON_TRITON_3_6 = triton.__version__.startswith("3.6.")
 _CALLS = list(HOPPER) if _ON_TRITON_3_6 else ["64", "128", "256", "fp8", "paged", "flex", "fp8 cache", "latent"]
 # The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
 # each step, and with dropout or every other option on, some of its scores.
-_BY_KEY_SWEEP = {"64": 4, "128": 4, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
+_BY_KEY_SWEEP = {"64": 4, "128": 0 if _ON_TRITON_3_6 else 6, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
 # Whatever a score reads from memory takes registers too. Triton 3.9 reloads an address even without any option.
 _BY_FORWARD = {
     "128": 0 if _ON_TRITON_3_6 else 4,
