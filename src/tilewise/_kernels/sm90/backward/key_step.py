@@ -97,7 +97,7 @@ def take_step(
     kept = 1.0
     if rule.dropout is not None:
         kept = where_kept(rule.dropout.keep_scale, weights, rule, rows, step.block, config)
-    if behind is not None:
+    if behind is not None and rule.dropout is None:
         # Here the wait lies in the shadow of a product. Just ahead of dQ it is 1 to 2% slower.
         await_full(alongside(sweep.exchange.ring, behind.ring))
     if MAKES_DK:
@@ -107,6 +107,9 @@ def take_step(
     if MAKES_DV:
         weights = as_operand(weights * kept, dv, d_out.dtype)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
+    if behind is not None and rule.dropout is not None:
+        # Any earlier, what dropout keeps would spill around the wait.
+        await_full(alongside(sweep.exchange.ring, behind.ring))
     pending_dq = None if behind is None else start_dq(behind, step, sweep, HALF)
     if MAKES_DK:
         queries = as_matrix(sweep.stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
