@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.backends import CPU, CUDA, Backend
+from tests.support.backends import AUTOMATIC, CPU, CUDA, Backend
 from tests.support.caches import check_cached, filled_cache
 from tests.support.memory import assert_same_bits
 from tests.support.oracle import check_dense, check_packed, results_of
@@ -108,10 +108,20 @@ def test_mask_and_bias_broadcast(backend, shape):
     check_dense(backend, *backend.qkv(40, 70, batch=2, kv_heads=1), mask=mask, bias=bias, causal=len(shape) == 2)
 
 
-@pytest.mark.parametrize("keys", [49, 150], ids=["sequences apart", "too many keys for that"])
+@pytest.mark.parametrize("keys", [49, 70, 150], ids=["one tile", "sequences apart", "too many keys for that"])
 def test_gradient_of_a_bias_that_many_windows_share(backend, keys):
     q, k, v = backend.qkv(49, keys, batch=backend.size(3, 300), dim=32)
     check_dense(backend, q, k, v, bias=backend.normal(1, 2, 49, keys))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_options_of_windows_that_fit_one_tile(shared):
+    """Enough windows that a program takes several, and the last program fewer."""
+    backend = Backend("triton", AUTOMATIC.device)
+    windows = backend.size(9, 601) if shared else 2
+    q, k, v = backend.qkv(20, 33, batch=windows, dim=24, v_dim=40)
+    bias = backend.normal(2, 33, 20).mT if shared else backend.normal(windows, 2, 20, 33)
+    check_dense(backend, q, k, v, bias=bias, causal=True, dropout_p=0.2, through_lse=True, **_score_options(backend, 2))
 
 
 def test_padding_mask_that_hides_whole_blocks(backend):

@@ -73,8 +73,9 @@ def test_two_streams_at_once(backend, call):
         assert_same_bits(results, wanted[index % 2])
 
 
-def test_two_graphs_replay_at_once(backend):
-    steps = [_step(backend, "dense")[0] for _ in range(2)]
+@pytest.mark.parametrize("call", ["dense", "decode"])
+def test_two_graphs_replay_at_once(backend, call):
+    steps = [_step(backend, call)[0] for _ in range(2)]
     wanted, graphs = [step() for step in steps], [captured(step) for step in steps]
     streams = [torch.cuda.Stream() for _ in steps]
     _hold_back(streams)

@@ -123,6 +123,7 @@ def _triton() -> Backend:
     from tilewise._kernels.portable.append import plan_append
     from tilewise._kernels.portable.backward.chosen import plan_chosen_gradients
     from tilewise._kernels.portable.backward.extras import plan_bias_gradient, plan_captured_gradients
+    from tilewise._kernels.portable.backward.one_tile import fits_one_tile, plan_one_tile
     from tilewise._kernels.portable.backward.plan import plan_sweeps
     from tilewise._kernels.portable.chosen import chosen_summary, plan_chosen
     from tilewise._kernels.portable.decode import decode_summary, has_few_queries, plan_decode
@@ -134,6 +135,7 @@ def _triton() -> Backend:
         Kernel("forward", 1, _DECODE, forward_by(decode=plan_decode), decode_summary, has_few_queries, few),
         Kernel("forward", 6, _DECODE, mixed, _with_decode(prefill_summary), _mixes_long_and_short),
         Kernel("forward", 7, _PORTABLE_FORWARD, forward_by(plan_prefill), prefill_summary),
+        Kernel("backward", 0, _ANY_CALL | _DROPOUT | {"bias"}, plan_one_tile, suits=fits_one_tile),
         Kernel("backward", 2, _TRAINING | _WIDE, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
         Kernel("forward", 7, _CHOSEN, forward_by(plan_chosen), chosen_summary, _has_indices),
         Kernel("backward", 1, _CHOSEN - {"deterministic"}, plan_chosen_gradients, suits=_has_indices),

@@ -18,7 +18,8 @@ from tilewise._kernels.portable.scoring import Queries, without_masked_ends
 from tilewise._kernels.portable.softmax import Extras, Running, attend, load_queries, load_second_queries
 from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
 from tilewise._kernels.shared.buffers import outline_of, plan_buffer
-from tilewise._kernels.shared.extents import Shape, shape_of
+from tilewise._kernels.shared.counters import MOST_COUNTERS, zeroed_counters
+from tilewise._kernels.shared.extents import Shape, Span, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import store_rows
@@ -36,6 +37,9 @@ _FEW_QUERIES = 16
 _MANY_KEYS = 4096
 # A row of a part is stored as its output, then its maximum and sum, padded to keep rows on 16 bytes.
 _EXTRA = tl.constexpr(4)
+_ROWS_AT_ONCE = tl.constexpr(4)
+# Each round of merging waits for L2. With more than this many, a kernel that has a program for each row is faster.
+_MOST_ROUNDS = 2
 
 
 class Outputs(NamedTuple):
@@ -43,6 +47,13 @@ class Outputs(NamedTuple):
     stats: Stats
     partials: Any
     rows_per_part: Any
+
+
+class Arrivals(NamedTuple):
+    """If they are `counted`, each unit of each sequence has a counter, and the last of its parts to end merges them."""
+
+    counters: Any
+    counted: Any
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,7 @@ class Merging:
     v_dim: int
     v_width: int
     parts_at_once: int
+    parts_of_rows_at_once: int
 
 
 def has_few_queries(problem: Problem, tensors: Tensors) -> bool:
@@ -76,13 +88,19 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     config, options, masks, programs_per_processor = configure_decode(problem, tensors, few)
     cohort = COHORT if problem.cached and problem.sequences > 1 else 1
     overlapped = required_gpu(problem.device).capability >= 90
-    merging = Merging(cohort, overlapped, config.keys, config.v_dim, config.v_width, min(4096 // config.v_width, 32))
+    at_once = min(4096 // config.v_width, 32), min(2048 // config.v_width, 32)
+    merging = Merging(cohort, overlapped, config.keys, config.v_dim, config.v_width, *at_once)
     cut = plan_cut(problem, few, config.rows, config.keys, cohort, programs_per_processor)
     programs = triton.cdiv(problem.sequences, cohort) * cut.room * cut.units
     rows_per_part = min(config.rows, few * problem.group)
     may_split = cut.room > min(cohort, problem.sequences)
     floats = programs * rows_per_part * (config.v_width + _EXTRA.value)
     new_partials = plan_buffer([floats], torch.float32, problem.device)
+    counted, counters = (
+        may_split and _last_part_merges(problem, cut, rows_per_part, merging),
+        problem.sequences * cut.units,
+    )
+    uncounted = Arrivals(torch.empty(0, dtype=torch.int32, device=problem.device), 0)
 
     decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
@@ -97,11 +115,19 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
         outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
         inputs = View(tensors.q, *q_strides), second(tensors), levels(tensors), source(tensors)
         ragged, rule = make_ragged(tensors), make_rule(tensors)
-        decode(programs, *inputs, outputs, shape, ragged, cut, rule, config, merging)
-        if may_split:
+        arrivals = Arrivals(zeroed_counters(problem.device, counters), 1) if counted else uncounted
+        decode(programs, *inputs, outputs, arrivals, shape, ragged, cut, rule, config, merging)
+        if may_split and not counted:
             merge(problem.sequences * problem.heads * few, outputs, shape, ragged, cut, rule.sinks, merging)
 
     return fill
+
+
+def _last_part_merges(problem: Problem, cut: Cut, rows_per_part: int, merging: Merging) -> bool:
+    """The two ways of merging round differently, so with batch_invariant the batch must not choose."""
+    parts = min(cut.target, cut.most_parts, cut.room)
+    rounds = triton.cdiv(rows_per_part, _ROWS_AT_ONCE.value) * triton.cdiv(parts, merging.parts_of_rows_at_once)
+    return rounds <= _MOST_ROUNDS and problem.sequences * cut.units <= MOST_COUNTERS and not problem.batch_invariant
 
 
 @triton.jit
@@ -111,6 +137,7 @@ def decode_kernel(
     levels: tl.tensor,
     source: KeySource,
     outputs: Outputs,
+    arrivals: Arrivals,
     shape: Shape,
     ragged: Ragged,
     cut: Cut,
@@ -174,11 +201,52 @@ def decode_kernel(
         tl.store(partial[:, None] + tl.arange(0, config.v_width)[None, :], running.out, real[:, None])
         tl.store(partial + config.v_width, running.row_max, real)
         tl.store(partial + config.v_width + 1, running.row_sum, real)
+        if (arrivals.counted != 0) & (part < parts):
+            if _arrives_last(arrivals.counters + sequence * cut.units + unit, parts):
+                first_program = program - part * cut.units
+                _merge_unit(outputs, first_program, parts, sequence, span, shape, cut, rule.sinks, merging)
+
+
+@triton.jit
+def _arrives_last(counter: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """One thread counts for all, so the barrier puts every thread's stores ahead of its release."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def _merge_unit(
+    outputs: Outputs,
+    first_program: tl.tensor,
+    parts: tl.tensor,
+    sequence: tl.tensor,
+    span: Span,
+    shape: Shape,
+    cut: Cut,
+    sinks: View,
+    merging: tl.constexpr,
+) -> None:
+    unit = first_program % cut.units
+    first_row = unit % cut.row_tiles * outputs.rows_per_part
+    row_count = tl.minimum(span.q_length * shape.group - first_row, outputs.rows_per_part)
+    for first_lane in range(0, row_count, _ROWS_AT_ONCE):
+        lanes = first_lane + tl.arange(0, _ROWS_AT_ONCE)
+        real = lanes < row_count
+        running = _merged(
+            outputs, first_program, parts, lanes, real, cut, merging.v_width, merging.parts_of_rows_at_once
+        )
+        heads = unit // cut.row_tiles * shape.group + (first_row + lanes) % shape.group
+        queries = Queries(sequence, span, heads, (first_row + lanes) // shape.group)
+        _finish(running, queries, real, outputs, shape, sinks, merging.v_dim)
 
 
 @triton.jit
 def merge_kernel(outputs: Outputs, shape: Shape, ragged: Ragged, cut: Cut, sinks: View, merging: tl.constexpr) -> None:
     """One program for each query of each head. It finds its parts while they are still being computed."""
+    if merging.overlapped:
+        gdc_launch_dependents()
     program = tl.program_id(0)
     head, row, sequence = program % shape.heads, program // shape.heads % cut.few, program // shape.heads // cut.few
     cohort = sequence // merging.cohort
@@ -196,28 +264,43 @@ def merge_kernel(outputs: Outputs, shape: Shape, ragged: Ragged, cut: Cut, sinks
     if not needed:
         return
 
-    out = tl.zeros([1, merging.v_width], tl.float32)
-    row_max, row_sum = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
-    for first in range(0, parts, merging.parts_at_once):
-        part = first + tl.arange(0, merging.parts_at_once)
-        programs, real = (first_place + part) * cut.units + unit, part < parts
-        partial = _partial_rows(outputs, programs, packed_row % outputs.rows_per_part, merging.v_width)
-        outs = tl.load(partial[:, None] + tl.arange(0, merging.v_width)[None, :], real[:, None], 0.0)
-        maxima = tl.load(partial + merging.v_width, real, LOWEST)
-        sums = tl.load(partial + merging.v_width + 1, real, 0.0)
-        new_max = tl.maximum(row_max, tl.max(maxima))
-        weights, correction = tl.exp2(maxima - new_max), tl.exp2(row_max - new_max)
-        out = out * correction[:, None] + tl.sum(outs * weights[:, None], 0)[None, :]
-        row_max, row_sum = new_max, row_sum * correction + tl.sum(sums * weights)
-    rows = row + tl.arange(0, 1)
-    queries = Queries(sequence, span, head, rows)
-    _finish(Running(out, row_max, row_sum), queries, rows < span.q_length, outputs, shape, sinks, merging.v_dim)
+    rows, lanes = row + tl.arange(0, 1), packed_row % outputs.rows_per_part + tl.arange(0, 1)
+    first_program, real = first_place * cut.units + unit, rows < span.q_length
+    running = _merged(outputs, first_program, parts, lanes, real, cut, merging.v_width, merging.parts_at_once)
+    _finish(running, Queries(sequence, span, head, rows), real, outputs, shape, sinks, merging.v_dim)
+
+
+@triton.jit
+def _merged(
+    outputs: Outputs,
+    first_program: tl.tensor,
+    parts: tl.tensor,
+    lanes: tl.tensor,
+    real: tl.tensor,
+    cut: Cut,
+    WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> Running:
+    """Some rows of a unit. The parts are taken in their own order, so the bits do not depend on which ended last."""
+    out = tl.zeros([lanes.shape[0], WIDTH], tl.float32)
+    row_max, row_sum = tl.full(lanes.shape, LOWEST, tl.float32), tl.zeros(lanes.shape, tl.float32)
+    for first in range(0, parts, AT_ONCE):
+        part = first + tl.arange(0, AT_ONCE)[None, :]
+        partial = _partial_rows(outputs, first_program + part * cut.units, lanes[:, None], WIDTH)
+        wanted = real[:, None] & (part < parts)
+        outs = tl.load(partial[:, :, None] + tl.arange(0, WIDTH)[None, None, :], wanted[:, :, None], 0.0)
+        maxima, sums = tl.load(partial + WIDTH, wanted, LOWEST), tl.load(partial + WIDTH + 1, wanted, 0.0)
+        new_max = tl.maximum(row_max, tl.max(maxima, 1))
+        weights, correction = tl.exp2(maxima - new_max[:, None]), tl.exp2(row_max - new_max)
+        out = out * correction[:, None] + tl.sum(outs * weights[:, :, None], 1)
+        row_max, row_sum = new_max, row_sum * correction + tl.sum(sums * weights, 1)
+    return Running(out, row_max, row_sum)
 
 
 @triton.jit
 def _partial_rows(outputs: Outputs, program: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     starts = outputs.partials + (program.to(tl.int64) * outputs.rows_per_part + row) * (WIDTH + _EXTRA)
-    return tl.multiple_of(starts, 16)
+    return tl.multiple_of(starts, [16, 16] if len(starts.shape) == 2 else 16)
 
 
 @triton.jit

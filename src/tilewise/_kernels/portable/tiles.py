@@ -186,6 +186,11 @@ def configure_chosen(kernel: Kernel, problem: Problem, tensors: Tensors) -> tupl
     return config, {"num_warps": warps, "num_stages": tile.stages}
 
 
+def configure_square(problem: Problem, tensors: Tensors, side: int) -> Config:
+    """The configuration of a kernel with tiles of its own size, and no masks."""
+    return _config(problem, tensors, side, side, MaskTraits(side, side, by_keys=False))
+
+
 def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeSizes:
     if tensors.k.dtype not in HALF_DTYPES or required_gpu(problem.device).capability != 90:
         return _DECODE

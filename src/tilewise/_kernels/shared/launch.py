@@ -8,7 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -48,6 +49,15 @@ TYPE_NAMES = {
 compiled_kernels: dict[Hashable, Any] = {}
 _compiling = threading.Lock()
 _thread = threading.local()
+
+
+class _Rehearsal(threading.local):
+    """While `builds` is set, this thread adds to it what it would compile, and loads nothing."""
+
+    builds: dict[Hashable, tuple[Any, dict[str, Any], Gpu]] | None = None
+
+
+_rehearsal = _Rehearsal()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +115,7 @@ class Launch:
             self.kernel[(programs,)](*arguments)
             return
         compiled = compile_kernel(self.kernel, arguments, self.options, self.gpu, self.device)
-        if self.gpu.present:
+        if self.gpu.present and _rehearsal.builds is None:
             # Last first, since each grows into several arguments.
             self._descriptors = [place for place, x in enumerate(arguments) if hasattr(x, "geometry")][::-1]
             with torch.cuda.device(self.device), _compiling:
@@ -130,9 +140,34 @@ def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, A
         if key not in compiled_kernels:
             hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
             source = source_for(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants, hints)
+            if _rehearsal.builds is not None:
+                _rehearsal.builds[key] = source, options, gpu
+                return None
             with building_launcher(source) if gpu.present else contextlib.nullcontext():
                 compiled_kernels[key] = _compile_to_fit(source, options, gpu)
     return compiled_kernels[key]
+
+
+def compile_together(rehearse: Callable[[], object]) -> None:
+    """Fills Triton's cache with the kernels of the new plans that `rehearse` runs, each from a thread of its own.
+
+    Those plans launch nothing, so their results are garbage, and the caller must forget them.
+    """
+    builds = _rehearsal.builds = {}
+    try:
+        rehearse()
+    finally:
+        _rehearsal.builds = None
+    # Whatever fails here fails again at the first launch, where the caller sees it. So does a thread that cannot start.
+    with _compiling, triton.knobs.compilation.scope(), contextlib.suppress(RuntimeError), ThreadPoolExecutor() as pool:
+        triton.knobs.compilation.store_binary_only = False
+        for build in builds.values():
+            pool.submit(_fill_cache, *build)
+
+
+def _fill_cache(source: Any, options: dict[str, Any], gpu: Gpu) -> None:
+    with building_launcher(source) if gpu.present else contextlib.nullcontext():
+        triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32), options={"num_stages": 1, **options})
 
 
 def _compile(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:

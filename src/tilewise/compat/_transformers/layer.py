@@ -1,5 +1,6 @@
 """The attention function that each layer of a model calls. It picks the fastest call that says what the mask says."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from tilewise import attention, cached_attention, flex_attention, varlen_attenti
 from tilewise._api.arguments import autocast
 from tilewise.compat._transformers import packing, separation
 from tilewise.compat._transformers.chosen_keys import ChosenKeys, attend_to_chosen
+from tilewise.compat._transformers.first_prompt import compile_with_decoding
 from tilewise.compat._transformers.function_mask import FunctionMask
 from tilewise.compat._transformers.paged_layer import attend_paged, is_paged
 from tilewise.compat._transformers.towers import OWN_OFFSETS
@@ -93,6 +95,7 @@ def attend(
         bias = None if bias is None else bias[..., : seen.filled]
     options |= {"causal": seen.causal, "window": seen.window, "chunk": seen.chunk}
 
+    starts_cache = others.get("use_cache") and query.shape[2] > 1 and not dropout
     q_offsets = k_offsets = seen.offsets
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         if hasattr(module, OWN_OFFSETS) or packing.attends_within_text(module, causal, seen.keys_are_queries):
@@ -123,6 +126,9 @@ def attend(
         # A model spread over several devices builds its mask on the first.
         spans = seen.spans[0].to(query.device), seen.spans[1].to(query.device)
         if bias is None:
+            if starts_cache:
+                within = functools.partial(_within_spans, starts=spans[0], ends=spans[1], dropout=0.0, options=options)
+                compile_with_decoding("spans", within, query, key, value)
             return _within_spans(query, key, value, *spans, dropout, options), None
         if seen.chunk is not None:
             raise ValueError("position_bias is set beside chunks and left padding; use attn_implementation='eager'")
@@ -131,6 +137,8 @@ def attend(
         mask = seen.key_mask.to(query.device)
     if indices is not None:
         return attend_to_chosen(query, key, value, indices, mask, bias, dropout, options), None
+    if starts_cache and mask is None and bias is None:
+        compile_with_decoding("dense", functools.partial(attention, **options), query, key, value)
     out = attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout, **options)
     return out.transpose(1, 2).contiguous(), None
 
