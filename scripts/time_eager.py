@@ -1,12 +1,14 @@
 """Times eager work beside torch's SDPA, with no CUDA graph to hide the host's share.
 
     python scripts/time_eager.py
-    python scripts/time_eager.py vit swin --batch 128
+    python scripts/time_eager.py vit swin --batches 32,256
 
 `cross` is one call of 4096 queries on 77 keys, in 8 x 10 heads of 64. `vit` and `swin` are training steps of
 transformers' ViT-B/16 and Swin-T, inside `replace_sdpa` and outside it. They have random weights, images of 224 pixels,
-bfloat16 autocast and fused AdamW. The two sides take turns on the same tensors, and the speed-up is taken within each
-round. The exit status is 1 if their results differ by more than rounding explains.
+bfloat16 autocast and fused AdamW. In a small batch the host sets their pace, and in a large one the GPU.
+
+The two sides take turns on the same tensors, and the speed-up is taken within each round. The exit status is 1 if their
+results differ by more than rounding explains.
 """
 
 import argparse
@@ -35,8 +37,8 @@ class Side(NamedTuple):
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
-def cross_attention() -> tuple[Side, Side]:
-    q, k, v = (torch.randn(8, length, 10, 64, device=DEVICE).bfloat16().transpose(1, 2) for length in (4096, 77, 77))
+def cross_attention(batch: int) -> tuple[Side, Side]:
+    q, k, v = (torch.randn(batch, n, 10, 64, device=DEVICE).bfloat16().transpose(1, 2) for n in (4096, 77, 77))
 
     def ours() -> Tensor:
         return tilewise.scaled_dot_product_attention(q, k, v)
@@ -105,25 +107,30 @@ def compare_times(sides: tuple[Side, Side], repeats: int, rounds: int) -> str:
     )
 
 
+def counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
+
+
 def main() -> int:
     names = ["cross", "vit", "swin"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=names, help=f"any of {', '.join(names)}; all by default")
-    parser.add_argument("--batch", type=int, default=64, help="the images in a training step")
+    parser.add_argument("--batches", type=counts, default=[64, 128], help="the images in a training step")
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
-    if not set(arguments.workloads) <= set(names) or min(arguments.batch, arguments.rounds) < 1:
-        parser.error(f"the workloads are {', '.join(names)}, and --batch and --rounds must be at least 1")
+    if not set(arguments.workloads) <= set(names) or min(*arguments.batches, arguments.rounds) < 1:
+        parser.error(f"the workloads are {', '.join(names)}, and --batches and --rounds must be at least 1")
 
     print(f"on {torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'the CPU'}, medians of {arguments.rounds}")
     agree = True
     for name in arguments.workloads:
-        torch.manual_seed(0)
-        sides = cross_attention() if name == "cross" else training(name, arguments.batch)
-        apart = difference(sides)
-        agree &= apart <= ALLOWED_DIFFERENCE
-        times = compare_times(sides, CALLS_PER_TURN if name == "cross" else STEPS_PER_TURN, arguments.rounds)
-        print(f"{name:5} {times}; the results differ by {apart:.2%} of their norm", flush=True)
+        for batch in [8] if name == "cross" else arguments.batches:
+            torch.manual_seed(0)
+            sides = cross_attention(batch) if name == "cross" else training(name, batch)
+            apart = difference(sides)
+            agree &= apart <= ALLOWED_DIFFERENCE
+            times = compare_times(sides, CALLS_PER_TURN if name == "cross" else STEPS_PER_TURN, arguments.rounds)
+            print(f"{name}, batch {batch}: {times}; the results differ by {apart:.2%} of their norm", flush=True)
     return 0 if agree else 1
 
 

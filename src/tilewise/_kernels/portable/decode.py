@@ -13,7 +13,17 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewise._kernels.portable.parts import COHORT, Cut, count_parts, plan_cut, walk_of_sequence
+from tilewise._kernels.portable.parts import (
+    COHORT,
+    Cut,
+    count_parts,
+    find_part,
+    members_of_cohort,
+    part_of_walk,
+    plan_cut,
+    walk_of_sequence,
+)
+from tilewise._kernels.portable.prefetch import can_prefetch, prefetch_part
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
 from tilewise._kernels.portable.softmax import Extras, Running, attend, load_queries, load_second_queries
 from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
@@ -29,7 +39,7 @@ from tilewise._kernels.shared.sources import KeySource, plan_key_source, plan_se
 from tilewise._kernels.shared.statistics import LOWEST, Fill, Stats, close_rows, row_index, store_stats
 from tilewise._kernels.shared.trees import masking_drafts, plan_levels
 from tilewise._kernels.shared.views import View, address, strides_of
-from tilewise._kernels.shared.walks import block_count, narrowed, stored_walk
+from tilewise._kernels.shared.walks import stored_walk
 from tilewise._problem import TRAINING_STATS, Problem, Tensors
 
 _FEW_QUERIES = 16
@@ -40,6 +50,7 @@ _EXTRA = tl.constexpr(4)
 _ROWS_AT_ONCE = tl.constexpr(4)
 # Each round of merging waits for L2. With more than this many, a kernel that has a program for each row is faster.
 _MOST_ROUNDS = 2
+_ALONE = True
 
 
 class Outputs(NamedTuple):
@@ -62,6 +73,7 @@ class Merging:
 
     cohort: int
     overlapped: bool
+    prefetches: bool
     keys: int
     v_dim: int
     v_width: int
@@ -88,8 +100,9 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     config, options, masks, programs_per_processor = configure_decode(problem, tensors, few)
     cohort = COHORT if problem.cached and problem.sequences > 1 else 1
     overlapped = required_gpu(problem.device).capability >= 90
-    at_once = min(4096 // config.v_width, 32), min(2048 // config.v_width, 32)
-    merging = Merging(cohort, overlapped, config.keys, config.v_dim, config.v_width, *at_once)
+    at_once = min(4096 // config.v_width, 32), min(2048 // config.v_width, 16)
+    prefetches = overlapped and not config.second_dim and can_prefetch(problem, tensors)
+    merging = Merging(cohort, overlapped, prefetches, config.keys, config.v_dim, config.v_width, *at_once)
     cut = plan_cut(problem, few, config.rows, config.keys, cohort, programs_per_processor)
     programs = triton.cdiv(problem.sequences, cohort) * cut.room * cut.units
     rows_per_part = min(config.rows, few * problem.group)
@@ -103,6 +116,7 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     uncounted = Arrivals(torch.empty(0, dtype=torch.int32, device=problem.device), 0)
 
     decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
+    decode.alone = _ALONE and overlapped and programs <= required_gpu(problem.device).processors
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
     q_strides, second = strides_of(tensors.q), plan_second_queries(problem, tensors)
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
@@ -145,23 +159,16 @@ def decode_kernel(
     config: tl.constexpr,
     merging: tl.constexpr,
 ) -> None:
+    if merging.prefetches:
+        prefetch_part(source, shape, ragged, cut, merging.cohort, config)
     if merging.overlapped:
         gdc_wait()
         gdc_launch_dependents()
-    program = tl.program_id(0)
-    unit, place, cohort = program % cut.units, program // cut.units % cut.room, program // cut.units // cut.room
-    if merging.cohort == 1:
-        sequence, part = cohort, place
-        parts = tl.sum(count_parts(cohort + tl.arange(0, 1), cut, ragged, shape, config.keys))
-    else:
-        members = cohort * merging.cohort + tl.arange(0, merging.cohort)
-        counts = count_parts(members, cut, ragged, shape, config.keys)
-        before = tl.cumsum(counts) <= place
-        sequence = cohort * merging.cohort + tl.sum(before.to(tl.int32))
-        part = place - tl.sum(tl.where(before, counts, 0))
-        parts = tl.sum(tl.where(members == sequence, counts, 0))
-        if part >= parts:
-            return
+    program, unit = tl.program_id(0), tl.program_id(0) % cut.units
+    members = members_of_cohort(cut, merging.cohort)
+    sequence, part, parts = find_part(members, span_of(ragged, shape, members), cut, shape, config.keys)
+    if merging.cohort > 1 and part >= parts:
+        return
 
     span, kv_head = span_of(ragged, shape, sequence), unit // cut.row_tiles
     lane = tl.arange(0, config.rows)
@@ -189,9 +196,7 @@ def decode_kernel(
         walk = stored_walk(rule.masks.lists, sequence, kv_head, 0)
     if levels is not None:
         walk = masking_drafts(walk, span, config.keys)
-    share = tl.where(part < parts, tl.cdiv(block_count(walk), tl.maximum(parts, 1)), 0)
-    walk = narrowed(walk, walk.start + part * share, walk.start + (part + 1) * share)
-    walk = without_masked_ends(walk, rule, queries, config)
+    walk = without_masked_ends(part_of_walk(walk, part, parts), rule, queries, config)
     running = attend(q_tile, extras, queries, kv_head, source, walk, rule, rule.factor, shape, config)
 
     if parts == 1:
@@ -245,13 +250,11 @@ def _merge_unit(
 @triton.jit
 def merge_kernel(outputs: Outputs, shape: Shape, ragged: Ragged, cut: Cut, sinks: View, merging: tl.constexpr) -> None:
     """One program for each query of each head. It finds its parts while they are still being computed."""
-    if merging.overlapped:
-        gdc_launch_dependents()
     program = tl.program_id(0)
     head, row, sequence = program % shape.heads, program // shape.heads % cut.few, program // shape.heads // cut.few
     cohort = sequence // merging.cohort
     members = cohort * merging.cohort + tl.arange(0, merging.cohort)
-    counts = count_parts(members, cut, ragged, shape, merging.keys)
+    counts = count_parts(members, span_of(ragged, shape, members), cut, shape, merging.keys)
     first_place = cohort * cut.room + tl.sum(tl.where(members < sequence, counts, 0))
     parts = tl.sum(tl.where(members == sequence, counts, 0))
     span = span_of(ragged, shape, sequence)

@@ -12,11 +12,12 @@ import triton.language as tl
 from tilewise._kernels.shared.band import band_of_keys
 from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.gpu import required_gpu
-from tilewise._kernels.shared.sequences import Ragged, span_of
-from tilewise._kernels.shared.walks import Walk, band_walk, block_count
+from tilewise._kernels.shared.integers import quotient
+from tilewise._kernels.shared.walks import Walk, band_walk, block_count, narrowed
 from tilewise._problem import UNLIMITED, Problem
 
 COHORT = 256
+_AHEAD = 2
 # Parts of uneven sequences do not end together. Finer ones keep the last from running alone for long.
 _FINER_WHEN_UNEVEN = tl.constexpr(4)
 _LEAST_KEYS = 64
@@ -34,6 +35,7 @@ class Cut(NamedTuple):
     row_tiles: Any
     units: Any
     few: Any
+    ahead: Any
 
 
 def plan_cut(problem: Problem, few: int, rows: int, keys: int, cohort: int, programs_per_processor: int) -> Cut:
@@ -51,7 +53,7 @@ def plan_cut(problem: Problem, few: int, rows: int, keys: int, cohort: int, prog
     blocks = triton.cdiv(problem.k_length, keys)
     balanced = target if members == 1 else target * _FINER_WHEN_UNEVEN.value + members
     room = min(balanced, members * min(most_parts, triton.cdiv(blocks, least_blocks)))
-    return Cut(target, most_parts, least_blocks, room, row_tiles, units, few)
+    return Cut(target, most_parts, least_blocks, room, row_tiles, units, few, _AHEAD)
 
 
 @triton.jit
@@ -60,15 +62,49 @@ def walk_of_sequence(span: Span, shape: Shape, KEYS: tl.constexpr) -> Walk:
 
 
 @triton.jit
-def count_parts(sequences: tl.tensor, cut: Cut, ragged: Ragged, shape: Shape, KEYS: tl.constexpr) -> tl.tensor:
+def count_parts(sequences: tl.tensor, span: Span, cut: Cut, shape: Shape, KEYS: tl.constexpr) -> tl.tensor:
     """The parts of each sequence of a cohort. One without keys has one, and one that is not decoded has none."""
-    span = span_of(ragged, shape, sequences)
     decoded = (sequences < shape.sequences) & (span.q_length > 0) & (span.q_length <= cut.few)
     blocks = tl.where(decoded, block_count(walk_of_sequence(span, shape, KEYS)), 0)
     total = tl.sum(blocks)
-    blocks_per_part = tl.cdiv(total, cut.target)
+    blocks_per_part = _divided_up(total, cut.target)
     if sequences.shape[0] > 1:
         uneven = tl.sum(tl.where(decoded, tl.max(blocks) - blocks, 0)) > total // 4
-        blocks_per_part = tl.where(uneven, tl.cdiv(blocks_per_part, _FINER_WHEN_UNEVEN), blocks_per_part)
-    blocks_per_part = tl.maximum(tl.maximum(blocks_per_part, cut.least_blocks), tl.cdiv(blocks, cut.most_parts))
-    return tl.where(decoded, tl.maximum(tl.cdiv(blocks, blocks_per_part), 1), 0)
+        blocks_per_part = tl.where(uneven, _divided_up(blocks_per_part, _FINER_WHEN_UNEVEN), blocks_per_part)
+    blocks_per_part = tl.maximum(tl.maximum(blocks_per_part, cut.least_blocks), _divided_up(blocks, cut.most_parts))
+    return tl.where(decoded, tl.maximum(_divided_up(blocks, blocks_per_part), 1), 0)
+
+
+@triton.jit
+def find_part(members: tl.tensor, spans: Span, cut: Cut, shape: Shape, KEYS: tl.constexpr) -> tuple:
+    """This program's sequence among the `members` of its cohort, its part, and how many parts that sequence has.
+
+    A program that is left over gets a part past the last.
+    """
+    turn = quotient(tl.program_id(0), cut.units)
+    cohort = quotient(turn, cut.room)
+    place, counts = turn - cohort * cut.room, count_parts(members, spans, cut, shape, KEYS)
+    if members.shape[0] == 1:
+        sequence, part, parts = cohort, place, tl.sum(counts)
+    else:
+        before = tl.cumsum(counts) <= place
+        sequence = cohort * members.shape[0] + tl.sum(before.to(tl.int32))
+        part = place - tl.sum(tl.where(before, counts, 0))
+        parts = tl.sum(tl.where(members == sequence, counts, 0))
+    return sequence, part, parts
+
+
+@triton.jit
+def members_of_cohort(cut: Cut, SIZE: tl.constexpr) -> tl.tensor:
+    return quotient(quotient(tl.program_id(0), cut.units), cut.room) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def part_of_walk(walk: Walk, part: tl.tensor, parts: tl.tensor) -> Walk:
+    share = tl.where(part < parts, _divided_up(block_count(walk), tl.maximum(parts, 1)), 0)
+    return narrowed(walk, walk.start + part * share, walk.start + (part + 1) * share)
+
+
+@triton.jit
+def _divided_up(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return quotient(a + b - 1, tl.cast(b, tl.int32))

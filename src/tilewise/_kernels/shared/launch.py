@@ -23,6 +23,7 @@ from tilewise._kernels.shared.gpu import INTERPRETED, Gpu, required_gpu
 from tilewise._kernels.shared.tape import Launched, Launcher, recording
 from tilewise._kernels.shared.versions import (
     building_launcher,
+    end_of_front_end,
     launcher_of,
     outside_code,
     ptxas_may_miscompile,
@@ -75,6 +76,7 @@ class Launch:
         # A fused multiply-subtract rounds a score and its row's maximum differently, which is fatal for huge scores.
         # Kernels ask for fma by name where it is safe.
         self.options = {"enable_fp_fusion": False, **options}
+        self.alone = False
         self._launcher: Launcher | None = None
         self._descriptors: list[int] = []
 
@@ -120,7 +122,7 @@ class Launch:
             self._descriptors = [place for place, x in enumerate(arguments) if hasattr(x, "geometry")][::-1]
             with torch.cuda.device(self.device), _compiling:
                 torch.cuda.set_device(self.device)
-                self._launcher = launcher_of(compiled)
+                self._launcher = launcher_of(compiled, self.gpu.shared_memory // 2 + 1 if self.alone else 0)
             self._run(programs, arguments)
 
 
@@ -161,13 +163,19 @@ def compile_together(rehearse: Callable[[], object]) -> None:
     # Whatever fails here fails again at the first launch, where the caller sees it. So does a thread that cannot start.
     with _compiling, triton.knobs.compilation.scope(), contextlib.suppress(RuntimeError), ThreadPoolExecutor() as pool:
         triton.knobs.compilation.store_binary_only = False
-        for build in builds.values():
-            pool.submit(_fill_cache, *build)
+        for source, options, gpu in builds.values():
+            # Triton's front end holds the GIL, and edits the warning filters, so only what follows it may overlap.
+            traced = end_of_front_end(source)
+            pool.submit(_fill_cache, source, options, gpu, traced)
+            traced.wait()
 
 
-def _fill_cache(source: Any, options: dict[str, Any], gpu: Gpu) -> None:
-    with building_launcher(source) if gpu.present else contextlib.nullcontext():
-        triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32), options={"num_stages": 1, **options})
+def _fill_cache(source: Any, options: dict[str, Any], gpu: Gpu, traced: threading.Event) -> None:
+    try:
+        with building_launcher(source) if gpu.present else contextlib.nullcontext():
+            triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32), options={"num_stages": 1, **options})
+    finally:
+        traced.set()
 
 
 def _compile(source: Any, options: dict[str, Any], gpu: Gpu) -> Any:

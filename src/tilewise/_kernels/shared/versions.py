@@ -26,6 +26,7 @@ from tilewise._kernels.shared.tape import Launcher
 
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{18,})")
 _MAX_ENCODED = 1024
+_DEFAULT_SHARED = 48 << 10
 _NO_WGMMA = "DISABLE_MMA_V3"
 _HAS_LAUNCHER_FOR_EACH_KERNEL = triton.__version__.startswith("3.6.")
 
@@ -50,6 +51,19 @@ def source_for(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any]
     return source
 
 
+def end_of_front_end(source: Any) -> threading.Event:
+    """It is set once a compilation has turned this source's Python into IR."""
+    ended, make_ir = threading.Event(), source.make_ir
+
+    def make_ir_and_tell(*arguments: Any) -> Any:
+        module = make_ir(*arguments)
+        ended.set()
+        return module
+
+    source.make_ir = make_ir_and_tell
+    return ended
+
+
 def outside_code(constants: dict[Any, Any]) -> list[str]:
     """Digests of the jit functions among a kernel's constants, with all that they call. They may come from anywhere."""
     fields = [x for value in constants.values() for x in (vars(value).values() if is_dataclass(value) else [value])]
@@ -64,9 +78,11 @@ def _digest_of_kernels() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def launcher_of(compiled: Any) -> Launcher:
-    """Loads a kernel."""
+def launcher_of(compiled: Any, least_shared: int = 0) -> Launcher:
+    """Loads a kernel. One that is allowed more than the default shared memory then asks for `least_shared` bytes."""
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    if _DEFAULT_SHARED < compiled.metadata.shared < least_shared:
+        metadata = (*metadata[:2], least_shared, *metadata[3:])
     if not _HAS_LAUNCHER_FOR_EACH_KERNEL or run.global_scratch_size or run.profile_scratch_size:
         return Launcher(run, (function, metadata, None, None, None), lambda place, geometry, x: (geometry.of(x),))
     # Triton 3.6 encodes every TMA descriptor anew in Python, which takes a quarter of a call's time on the host.
