@@ -128,13 +128,19 @@ PRECISIONS: dict[str, Callable[..., Tensor]] = {
     "block, rotated": functools.partial(scaled_by_block, rotate=True),
     'precision="fp8"': functools.partial(tilewise.attention, precision="fp8"),
 }
+ON_HOPPER = {'"fp8_fast"': functools.partial(tilewise.attention, precision="fp8_fast")}
+
+
+def precisions_on(device: torch.device) -> dict[str, Callable[..., Tensor]]:
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return PRECISIONS | ON_HOPPER if hopper else PRECISIONS
 
 
 def report_precisions(layer: Layer) -> None:
     """Measured from the saved values, so that the rounding of the inputs counts for bfloat16 as it does for FP8."""
     exact = reference_attention(*layer.qkv, **layer.options)[0]
     qkv = [x.bfloat16() for x in layer.qkv]
-    errors = [attend(*qkv, **layer.options).double() - exact for attend in PRECISIONS.values()]
+    errors = [attend(*qkv, **layer.options).double() - exact for attend in precisions_on(exact.device).values()]
     print(f"{layer.number:5}", *(f"{x.square().mean().sqrt():16.2e}" for x in (exact, *errors)), flush=True)
 
 
@@ -148,7 +154,7 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"{model}, q of shape {tuple(layers[0].qkv[0].shape)}, on {settings.device}")
     print(f"\nLargest error\n{'layer':5} {'dtype':9} {'backend':7} {'error':>9} {'allowed':>9}")
     passed = [check_backends(layer, dtype) for layer in layers for dtype in (torch.float16, torch.bfloat16)]
-    print("\nRMSE\nlayer", *(f"{name:>16}" for name in ("(output's RMS)", *PRECISIONS)))
+    print("\nRMSE\nlayer", *(f"{name:>16}" for name in ("(output's RMS)", *precisions_on(settings.device))))
     for layer in layers:
         report_precisions(layer)
     return 0 if all(passed) else 1

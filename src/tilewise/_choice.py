@@ -27,6 +27,9 @@ def choose(
         name: (broken or {}).get(name) or _offer(name, job, asked, problem, tensors, bool(wanted)) for name in names
     }
     candidates = [(name, offer) for name, offer in offers.items() if not isinstance(offer, str)]
+    if not candidates and options.fp8_weights:
+        reason = offers.get("hopper", f"backend is {wanted!r}")
+        raise ValueError(f"precision='fp8_fast' runs only on the hopper backend, but {reason}; leave precision unset")
     if not candidates:
         advice = "" if wanted is None else "; leave backend unset"
         raise ValueError(f"backend={wanted!r} cannot run this call: {offers[names[-1]]}{advice}")

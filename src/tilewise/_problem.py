@@ -113,6 +113,7 @@ class Options(NamedTuple):
     splits: int | None = None
     chunk: int | None = None
     functions: Functions | None = None
+    fp8_weights: bool = False
 
 
 class NewTokens(NamedTuple):
@@ -170,7 +171,7 @@ class Problem:
     keys before it to `right` keys after it. `q_length` and `k_length` bound `n` and `m`: they are the token count of
     a packed tensor, and the capacity of a cache. With `chunk`, a sequence's keys are cut into runs of that many, and a
     query sees only the run in which its diagonal lies. `values_in_keys` is set by a route that has found v to be the
-    first columns of k, which no signature tells.
+    first columns of k, which no signature tells. With `fp8_weights`, the product with v runs in FP8 too.
     """
 
     device: torch.device
@@ -197,6 +198,7 @@ class Problem:
     splits: int | None
     chunk: int | None
     functions: Functions
+    fp8_weights: bool
     values_in_keys: bool = False
 
     @property

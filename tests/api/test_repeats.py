@@ -57,7 +57,7 @@ def cached():
     others = {"k": normal(2, 2, 8, 64), "v": normal(2, 2, 8, 64), "q_offsets": ints(0, 1, 2), "causal": False}
     others |= {"block_table": ints([1], [0]), "cache_rows": ints(1, 0), "left_padding": ints(1, 1), "splits": 2}
     others |= {"rotary": (normal(8, 2), normal(8, 2)), "rotary_interleaved": True, "batch_invariant": True}
-    others |= {"parents": ints(-1).expand(2, 8)} | scores()
+    others |= {"parents": ints(-1).expand(2, 8), "precision": "fp8_fast"} | scores()
     return tilewise.cached_attention, qkv("q", "k_cache", "v_cache") | {"cache_lengths": ints(8, 8)}, others
 
 

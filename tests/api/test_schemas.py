@@ -52,7 +52,7 @@ def test_every_field_travels_under_its_own_name():
         Options._make(Options._fields)._replace(functions=None),
     )
     names = tuple(argument.name for argument in torch.ops.tilewise.attention.default._schema.arguments)
-    assert (*flatten(*named)[:-1], "max_scores") == names
+    assert tuple("max_scores" if field is False else field for field in flatten(*named)) == names
     assert split(flatten(*named)) == named
     with_maxima = named[0], named[1]._replace(functions=ONLY_MAX_SCORES)
     assert split(flatten(*with_maxima)) == with_maxima

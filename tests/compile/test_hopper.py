@@ -9,7 +9,8 @@ from tests.compile.variants import HOPPER, compile_elsewhere
 # The figures are measured on Triton 3.6, so it compiles every call. On other releases, one call for each way through
 # the kernels saves time.
 _ON_TRITON_3_6 = triton.__version__.startswith("3.6.")
-_CALLS = list(HOPPER) if _ON_TRITON_3_6 else ["64", "128", "256", "fp8", "paged", "flex", "fp8 cache", "latent"]
+_ONE_FOR_EACH_WAY = ["64", "128", "256", "fp8", "fast pages", "paged", "flex", "fp8 cache", "latent"]
+_CALLS = list(HOPPER) if _ON_TRITON_3_6 else _ONE_FOR_EACH_WAY
 # The key sweep's four accumulators leave 48 registers. Depending on the Triton release, it reloads a few addresses in
 # each step, and with dropout or every other option on, some of its scores.
 _BY_KEY_SWEEP = {"64": 4, "128": 0 if _ON_TRITON_3_6 else 6, "bias": 4, "flex": 24, "dropout": 28, "options": 64}
@@ -37,6 +38,7 @@ def test_every_kernel_is_reached_and_has_a_hot_loop(compiled):
     assert {name for _, name in compiled} == {
         "forward_kernel",
         "short_kernel",
+        "fp8_kernel",
         "key_sweep_kernel",
         "query_sweep_kernel",
         "grouped_kernel",

@@ -11,6 +11,7 @@ import sys
 import torch
 
 import tilewise
+from tests.support.fp8_fast import fast_cached_attention
 
 FP8 = torch.float8_e4m3fn
 
@@ -57,6 +58,11 @@ def cached(queries, dim, *, backend, dtype=torch.bfloat16, cache_dtype=None, pag
     tilewise.cached_attention(q, cache, cache.clone(), _zeros(2, dtype=torch.int32), backend=backend, **options)
 
 
+def fast_from_pages():
+    q, cache, table = _zeros(2, 8, 512, 128), _zeros(64, 2, 16, 128, dtype=FP8), _zeros(2, 32, dtype=torch.int32)
+    fast_cached_attention(q, cache, cache, 512, block_table=table, k_scale=0.5, v_scale=0.5)
+
+
 def serving():
     """Latent decoding of a tree from FP8 pages that were written by slot, and training on chosen latent keys."""
     q, cache, scales = _zeros(2, 16, 2, 576), _zeros(4, 1, 64, 576, dtype=FP8), torch.ones(4, 1, 64)
@@ -83,6 +89,10 @@ HOPPER = {
     "96": lambda: dense(96, backend="hopper"),
     "192-128": lambda: dense(192, 128, backend="hopper"),
     "fp8": lambda: dense(128, backend="hopper", dtype=FP8),
+    "fast 64": lambda: dense(64, backend="hopper", dtype=FP8, precision="fp8_fast"),
+    "fast 128": lambda: dense(128, backend="hopper", dtype=FP8, precision="fp8_fast"),
+    "fast 256": lambda: dense(256, backend="hopper", dtype=FP8, precision="fp8_fast"),
+    "fast pages": fast_from_pages,
     "paged": lambda: cached(512, 128, backend="hopper", page_size=16),
     "options": lambda: packed_with_options("hopper"),
     "dropout": lambda: dense(64, backend="hopper", train=True, dropout_p=0.1),

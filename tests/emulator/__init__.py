@@ -1,4 +1,4 @@
-"""Runs the source of the Hopper kernels on a CPU, in float16.
+"""Runs the source of the Hopper kernels on a CPU, in float16, or in FP8 where both products are.
 
 It finds wrong indices, accesses out of bounds, deadlocks and buffers released too early. It says nothing about layouts,
 inline PTX or the compiler: those need the GPU tests.
@@ -38,9 +38,11 @@ def emulated_hopper():
     def launch(self, programs, arguments):
         if not self.kernel.fn.__module__.startswith("tilewise._kernels.sm90"):
             return interpret(self, programs, arguments)
+        # These kernels multiply FP8, and move it as bytes.
+        keep_narrow = ".fp8." in self.kernel.fn.__module__
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
-            body, values = _emulated(self.kernel.fn), [*map(_argument, arguments)]
+            body, values = _emulated(self.kernel.fn), _argument(arguments, keep_narrow)
             if "warp_specialize" in self.kernel.fn.__code__.co_names:
                 body(*values)
             else:
@@ -58,13 +60,14 @@ def emulated_hopper():
         yield
 
 
-def _argument(x):
+def _argument(x, keep_narrow):
     if isinstance(x, tuple):
-        return x._make(map(_argument, x)) if hasattr(x, "_make") else tuple(map(_argument, x))
+        members = (_argument(member, keep_narrow) for member in x)
+        return x._make(members) if hasattr(x, "_make") else tuple(members)
     if isinstance(x, torch.Tensor):
-        return Pointer.to_tensor(x)
+        return Pointer.to_tensor(x, keep_narrow)
     if isinstance(x, Descriptor):
-        return TensorMap(x)
+        return TensorMap(x, keep_narrow)
     if isinstance(x, Stride):
         return Value(np.int64(x))
     if dataclasses.is_dataclass(x):

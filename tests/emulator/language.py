@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import triton.language as tl
 
+from tests.emulator import narrow
 from tests.emulator.machine import Shared
 from tests.emulator.values import NUMPY_TYPES, Pointer, Value, raw
 
@@ -47,14 +48,14 @@ gl = SimpleNamespace(
     **{name: getattr(tl, name) for name in ("int8", "int32", "uint32", "int64", "float16", "float32", "float64")},
     **{name: _on_values(getattr(np, name)) for name in ("abs", "cos", "exp2", "floor", "log", "log2", "sin", "sqrt")},
     **{f"{name}Layout": _nothing for name in ("Blocked", "Slice", "NVMMADistributed", "SwizzledShared", "DotOperand")},
-    # NumPy has none. The kernels put only exact pieces of a float32 in it.
-    bfloat16=tl.float32,
+    **{name: getattr(tl, name) for name in ("int16", "bfloat16", "float8e4nv")},
     DistributedLinearLayout=_nothing,
     NVMMASharedLayout=lambda *arguments: "swizzled",
     allocate_shared_memory=Shared.allocate,
     arange=lambda start, stop, layout=None: Value(np.arange(start, stop, dtype=np.int32)),
     associative_scan=lambda x, axis, plus: Value(np.cumsum(raw(x), axis, np.int32)),
     atomic_add=_atomic_add,
+    atomic_max=lambda pointer, value, sem: pointer.store(np.fmax(raw(pointer.load()), raw(value))),
     broadcast=lambda a, b: [*map(Value, np.broadcast_arrays(raw(a), raw(b)))],
     cast=lambda x, dtype: Value(x).to(dtype),
     convert_layout=lambda x, layout, assert_trivial=False: x,
@@ -69,7 +70,9 @@ gl = SimpleNamespace(
     minimum=_on_values(np.fmin),
     multiple_of=_multiple_of,
     num_programs=lambda axis: Value(current.program.count),
+    num_warps=lambda: 4,
     program_id=lambda axis: Value(current.program.index),
+    split=lambda x: (x[..., 0], x[..., 1]),
     sqrt_rn=_on_values(np.sqrt),
     static_assert=_static_assert,
     static_range=range,
@@ -129,6 +132,11 @@ STAND_INS = {
         reciprocal=lambda x: 1.0 / x,
         tanh=_on_values(np.tanh),
         zero_below=_on_values(lambda x, number, threshold: np.where(number < threshold, np.float32(0), x)),
+        exp2_to_e4m3=_on_values(narrow.exp2_to_e4m3),
+        unpack_e4m3=lambda x: x,
+        split_bytes=lambda x: (x.to(tl.int8), (x >> 8).to(tl.int8)),
+        split_fma=lambda *operands: map(Value, narrow.split_fma(*map(raw, operands))),
+        keep_branch=_nothing,
         any_in_warp=_on_values(np.any),
     ),
 }

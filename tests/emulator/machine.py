@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.emulator import narrow
 from tests.emulator.values import KERNEL_TYPES, NUMPY_TYPES, Pointer, Value, raw
 
 _SWIZZLE_BYTES = 128
@@ -23,16 +24,20 @@ class Shared:
         self.storage, self.positions, self._barriers = storage, positions, barriers
 
     @classmethod
-    def allocate(cls, dtype, shape, layout):
-        storage = np.full(np.prod(shape), np.nan if dtype.is_floating() else -99, NUMPY_TYPES[dtype])
-        return cls(storage, None, {}).reinterpret(dtype, shape, layout)
+    def allocate(cls, dtype, shape, layout, value=None):
+        storage = narrow.converted(np.full(np.prod(shape), np.nan if dtype.is_floating() else -99), NUMPY_TYPES[dtype])
+        made = cls(storage, None, {}).reinterpret(dtype, shape, layout)
+        if value is not None:
+            made.store(value)
+        return made
 
     def reinterpret(self, dtype, shape, layout):
         """A swizzled tile lies in memory as strips of columns, one after another."""
-        positions, strip = np.arange(len(self.storage)), _SWIZZLE_BYTES // self.storage.itemsize
+        storage = self.storage.view(NUMPY_TYPES[dtype])
+        positions, strip = np.arange(len(storage)), _SWIZZLE_BYTES // storage.itemsize
         if layout == "swizzled" and shape[-1] > strip:
             positions = positions.reshape(-1, shape[-1] // strip, shape[-2], strip).swapaxes(1, 2)
-        return self._view(positions.reshape(shape))
+        return Shared(storage, positions.reshape(shape), self._barriers)
 
     def _view(self, positions):
         return Shared(self.storage, positions, self._barriers)
@@ -84,8 +89,8 @@ class Barrier:
 class TensorMap:
     layout = "swizzled"
 
-    def __init__(self, descriptor):
-        geometry, self.pointer = descriptor.geometry, Pointer.to_tensor(descriptor.base)
+    def __init__(self, descriptor, keep_narrow=False):
+        geometry, self.pointer = descriptor.geometry, Pointer.to_tensor(descriptor.base, keep_narrow)
         self.shape, self.strides, self.block_shape = geometry.shape, geometry.strides, geometry.block_shape
         self.dtype = self.pointer.dtype.element_ty
         self.block_type = SimpleNamespace(nbytes=int(np.prod(self.block_shape)) * self.pointer.elements.itemsize)
@@ -229,7 +234,7 @@ class Program:
 
         def accumulate(a, b):
             start = accumulator.result if isinstance(accumulator, Reading) else accumulator
-            return Value(a.astype(np.float32) @ b.astype(np.float32)) + (start if use_acc else 0)
+            return Value(narrow.product_plus(a, b, raw(start) if use_acc else 0))
 
         product = Reading([a, b], accumulate)
         self.running.products.append(product)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from tests.emulator import narrow
 from tilewise._problem import FP8_DTYPES
 
 NUMPY_TYPES = {
@@ -20,6 +21,9 @@ NUMPY_TYPES = {
     tl.float16: np.float16,
     tl.float32: np.float32,
     tl.float64: np.float64,
+    tl.bfloat16: narrow.BFLOAT16,
+    tl.float8e4nv: narrow.E4M3,
+    tl.float8e5: narrow.E5M2,
 }
 KERNEL_TYPES = {np.dtype(numpy_type): kernel_type for kernel_type, numpy_type in NUMPY_TYPES.items()}
 
@@ -49,7 +53,7 @@ class Value:
         return KERNEL_TYPES[self.data.dtype]
 
     def to(self, dtype, bitcast=False):
-        return Value(self.data.view(NUMPY_TYPES[dtype]) if bitcast else self.data.astype(NUMPY_TYPES[dtype]))
+        return Value(self.data.view(NUMPY_TYPES[dtype]) if bitcast else narrow.converted(self.data, NUMPY_TYPES[dtype]))
 
     def reshape(self, shape):
         return Value(self.data.reshape(shape))
@@ -95,9 +99,11 @@ class Pointer:
         self.elements, self.offsets = elements, np.asarray(offsets, np.int64)
 
     @classmethod
-    def to_tensor(cls, tensor):
+    def to_tensor(cls, tensor, keep_narrow=False):
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         elements = torch.as_strided(tensor.detach(), (extent if tensor.numel() else 0,), (1,))
+        if keep_narrow and tensor.dtype in narrow.NARROW_TYPES:
+            return cls(narrow.as_records(elements))
         # NumPy has no FP8, so a cache is read from a wider copy.
         return cls((elements.half() if tensor.dtype in FP8_DTYPES else elements).numpy())
 

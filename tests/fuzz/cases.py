@@ -8,6 +8,7 @@ import torch
 import tilewise
 from tests.support.caches import check_cached, filled_cache, paged, rotary_tables
 from tests.support.fp8 import E4M3, check_fp8, check_quantize
+from tests.support.fp8_fast import check_fast, check_fast_cached, exact_in_e4m3
 from tests.support.memory import dirty_allocator, poisoned
 from tests.support.oracle import check_dense, check_packed, compare, results_of
 from tilewise._problem import SCALE_BLOCK
@@ -110,7 +111,12 @@ def cached_case(draw, family, backend):
         options["rotary_interleaved"] = "interleaved" in family
     options["splits"] = draw.random.choice([None, None, 1, 2, 7, 64])
     options["batch_invariant"] = draw.chance(0.2)
-    check_cached(backend, q, *caches, draw.indices([lengths[row] for row in chosen]), **options)
+    arguments = *caches, draw.indices([lengths[row] for row in chosen])
+    if family.call == "fp8_fast_cached":
+        options["splits"] = options["splits"] if "packed" in family else None
+        check_fast_cached(draw.place(exact_in_e4m3(q)), *arguments, **options)
+    else:
+        check_cached(backend, q, *arguments, **options)
     draw.bands.assert_intact(*caches, options.get("out"))
 
 
@@ -119,10 +125,14 @@ def fp8_case(draw, family, backend):
     for name, x in zip("qkv", draw.qkv(draw.length(), draw.length(), draw.sequences), strict=True):
         if name != "v" or "wide-values" not in family:
             shape = draw.broadcast_shape(*x.shape[:2], -(-x.shape[2] // SCALE_BLOCK))
-            options[f"{name}_scale"] = draw.uniform(shape[: draw.random.choice([2, 3, 3])], 0.25, 1.5)
+            rank = 2 if (name, family.call) == ("v", "fp8_fast") else draw.random.choice([2, 3, 3])
+            options[f"{name}_scale"] = draw.uniform(shape[:rank], 0.25, 1.5)
             x = x.to(family.fp8_dtype)
         tensors.append(draw.place(x))
-    check_fp8(backend, *tensors, **options)
+    if family.call == "fp8_fast":
+        check_fast(*tensors, **options, return_lse=draw.chance(0.5))
+    else:
+        check_fp8(backend, *tensors, **options)
     draw.bands.assert_intact()
 
 
@@ -177,6 +187,8 @@ CASES = {
     "packed": packed_case,
     "cached": cached_case,
     "fp8": fp8_case,
+    "fp8_fast": fp8_case,
+    "fp8_fast_cached": cached_case,
     "quantize": quantize_case,
     "merge": merge_case,
     "sdpa": sdpa_case,

@@ -26,6 +26,8 @@ TRAITS = {
     "packed": (*_SCORES, *_TRAINING, "unaligned"),
     "cached": (*_SCORES, *_CHOSEN, *_CACHES, "unaligned", "few", "packed", "append", "rotary", "interleaved", "tree"),
     "fp8": (*_SCORES, "e5m2", "wide-values"),
+    "fp8_fast": (*_SCORES, "e5m2", "wide-values"),
+    "fp8_fast_cached": (*_SCORES, "fp8", "rows", "padding", "packed", "append"),
     "quantize": ("unaligned", "e5m2", "rotate"),
     "merge": ("gradient",),
     "sdpa": ("gradient", "mask", "bias"),
@@ -123,6 +125,13 @@ COMPILED = [
     Family("fp8", "hopper", BF16, (128, 128)),
     Family("fp8", "hopper", FP16, (64, 64), "e5m2 wide-values window softcap sinks"),
     Family("fp8", "triton", BF16, (128, 128), "window"),
+    Family("fp8_fast", "hopper", BF16, (64, 64)),
+    Family("fp8_fast", "hopper", BF16, (128, 128)),
+    Family("fp8_fast", "hopper", BF16, (256, 256), "wide-values window"),
+    Family("fp8_fast", "hopper", FP16, (96, 48), "e5m2 window chunk softcap alibi sinks"),
+    Family("fp8_fast_cached", "hopper", BF16, (128, 128), "fp8 packed append", page_size=16),
+    Family("fp8_fast_cached", "hopper", FP16, (64, 64), "fp8 rows padding window softcap sinks"),
+    Family("fp8_fast_cached", "hopper", BF16, (192, 256), "fp8 chunk alibi", page_size=256),
     Family("quantize", None, BF16, (128, 128), "rotate"),
     Family("quantize", None, FP32, (50, 50), "unaligned e5m2"),
     Family("merge", None, BF16, (24, 24), "gradient"),
@@ -131,6 +140,8 @@ COMPILED = [
 
 def any_family(random, call, backend):
     """For a backend that compiles nothing, where each case can have a family of its own."""
+    if call.startswith("fp8_fast"):
+        return _any_fast_family(random, call)
     chances = {"gradient": 0.7, "append": 0.7} | dict.fromkeys(_EXCLUDES, 0.2)
     traits = [trait for trait in TRAITS[call] if random.random() < chances.get(trait, 0.35)]
     lacking = set() if backend.takes("unaligned") else {"unaligned"}
@@ -148,3 +159,13 @@ def any_family(random, call, backend):
     traits = " ".join(trait for trait in traits if trait not in lacking)
     dims = (random.choice([520, 576]), 512) if "latent" in traits else (dims[0], random.choice(dims))
     return Family(call, backend.name, random.choice(dtypes), dims, traits, page_size)
+
+
+def _any_fast_family(random, call):
+    """Triton's interpreter can neither append to an FP8 cache nor decode from one."""
+    cached = call == "fp8_fast_cached"
+    page_size = random.choice([None, 8, 48, 128]) if cached else None
+    lacking = {"fp8", "append", "packed", *["padding"] * bool(page_size)}
+    traits = ["fp8"] * cached + [trait for trait in TRAITS[call] if trait not in lacking and random.random() < 0.35]
+    dims = tuple(random.choice([16, 64, 80, 128, 144, 256]) for _ in range(2))
+    return Family(call, "hopper", FP16, dims, " ".join(traits), page_size)

@@ -28,6 +28,12 @@ def _gpu_runs(family):
     return (hopper or family.backend != "hopper") and (not fp8 or AUTOMATIC.takes("fp8"))
 
 
+def _cpu_runs(backend, call):
+    if call.startswith("fp8_fast"):
+        return backend.name == "hopper" and not backend.dense_only
+    return not backend.simulated or call == "dense" or (call in ("packed", "cached") and not backend.dense_only)
+
+
 def _targets():
     """A GPU keeps to the listed families. On the CPU nothing is compiled, so each case draws its own."""
     if HAS_GPU:
@@ -40,7 +46,7 @@ def _targets():
         f"{call}-{name}": (backend, call, None)
         for name, backend in CPU_BACKENDS.items()
         for call in CASES
-        if not backend.simulated or call == "dense" or (call in ("packed", "cached") and not backend.dense_only)
+        if _cpu_runs(backend, call)
     }
 
 

@@ -19,6 +19,7 @@ from tests.support.backends import CPU, Backend
 from tests.support.caches import filled_cache, paged, rotary_tables
 from tests.support.flex import bound, relative_bias
 from tests.support.fp8 import E4M3, dequantized
+from tests.support.fp8_fast import fast_cached_attention, relative_error
 from tests.support.oracle import results_of
 from tilewise._kernels.sm90 import tiles
 
@@ -89,6 +90,7 @@ SHORT, QUANTIZE, BIAS = "sm90.forward.short.short", "portable.quantize.quantize"
 FORWARD, KEYS, QUERIES = "{forward}.forward", "{key_sweep}.key_sweep", "{query_sweep}.query_sweep"
 LISTS, WRITE = "shared.listing.list", "portable.write.write"
 SPREAD, SURVEY, CAPTURED = "shared.kinds.spread", "shared.kinds.survey", "portable.backward.extras.captured"
+FAST = {f"sm90.forward.fp8.{name}" for name in ("arranging.measure", "arranging.arrange", "kernel.fp8")}
 APPEND = "portable.append.append"
 CACHED = [APPEND, "{step}", "{grouped}", "{merge}"]
 MODULES = {
@@ -193,6 +195,16 @@ def test_quantize_kernel(device, launched, per):
     )
 
 
+@pytest.mark.hopper
+def test_kernels_with_both_products_in_fp8(device, launched):
+    q, k, v = HOST.qkv(131, 1163, dim=96, **SIZES)
+    exact = tilewise.attention(q, k, v, causal=True).double()
+    dense = tilewise.attention(*(x.to(device) for x in (q, k, v)), causal=True, precision="fp8_fast")
+    cached = fast_cached_attention(q.to(device), *(x.to(E4M3).to(device) for x in (k, v)), 1163)
+    assert launched == FAST | {QUANTIZE, TABLE}
+    assert relative_error(dense.cpu(), exact) < 0.08 and relative_error(cached.cpu(), exact) < 0.08
+
+
 @pytest.mark.gpu
 def test_write_kernel(device, launched):
     k, slots = HOST.normal(4, 3, 24), HOST.indices([14, -1, 15, 0])
@@ -211,4 +223,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE}
+    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE} | FAST

@@ -45,7 +45,7 @@ def paths_of(parents):
     return paths
 
 
-def check_cached(backend, q, k_cache, v_cache, cache_lengths, **options):
+def check_cached(backend, q, k_cache, v_cache, cache_lengths, *, compare=compare, **options):
     """Checks one call, and returns its results. The index tensors must hold valid values."""
     before = k_cache.clone(), v_cache.clone()
     dirty_allocator(q)
@@ -55,7 +55,7 @@ def check_cached(backend, q, k_cache, v_cache, cache_lengths, **options):
     call = _CachedCall(q, k_cache, cache_lengths, options)
     call.check_written("k", k_cache, before[0])
     call.check_written("v", v_cache, before[1])
-    call.check_results(found, k_cache, v_cache)
+    call.check_results(found, k_cache, v_cache, compare)
     return found
 
 
@@ -97,7 +97,7 @@ class _CachedCall:
             bits(before)[outer, :, inner] = stored
         assert_same_bits(cache, before, f"{name}_cache, outside the new tokens' slots,")
 
-    def check_results(self, found, k_cache, v_cache):
+    def check_results(self, found, k_cache, v_cache, compare):
         starts = self.options.get("left_padding", torch.zeros_like(self.lengths))
         keys = Padding(starts, (self.lengths + self.counts - starts).clamp(min=0))
         # A token that did not fit is not there, but it keeps its place on the diagonal.

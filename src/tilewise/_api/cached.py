@@ -1,6 +1,6 @@
 """Attention of new tokens against a key-value cache."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from tilewise._api.arguments import (
     required_tensor,
     scale_tensor,
 )
+from tilewise._api.fp8 import with_fp8_weights
 from tilewise._checks import check_room
 from tilewise._ops.operators import packed_cache_lengths
 from tilewise._problem import HALF_DTYPES, NO_STATS, NewTokens, Options, Tensors
@@ -53,6 +54,7 @@ def cached_attention(
     parents: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    precision: Literal["fp8_fast"] | None = None,
     batch_invariant: bool = False,
     splits: int | None = None,
     return_lse: bool = False,
@@ -90,6 +92,8 @@ def cached_attention(
         k_scale: For an FP8 cache, what its elements are multiplied by: a number, (kv_heads,) or
             (sequences, kv_heads). New keys are divided by it. Or one for each token, shaped like the cache's first
             three axes, as `write_cache` fills it. Likewise v_scale.
+        precision: "fp8_fast", for prefill from an FP8 cache, quantises q and runs both products in FP8. It needs a
+            Hopper GPU. With q_offsets, the sequences that decode stay in 16 bits.
         batch_invariant: Makes each sequence's output the same, bit for bit, whatever else is in the batch.
         splits: Cuts each sequence's keys into at most this many parts when decoding. By default it is chosen.
 
@@ -105,7 +109,7 @@ def cached_attention(
         given += (k, v)
     if (
         None is q_offsets is cache_rows is left_padding is rotary is alibi_slopes is sinks
-        and None is indices is parents is k_scale is v_scale is out
+        and None is indices is parents is k_scale is v_scale is precision is out
         and False is return_lse is rotary_interleaved
     ):
         window = None if window is None else int_pair("window", window)
@@ -116,7 +120,7 @@ def cached_attention(
     tensors, options, new, interleaved = cached_call(
         q, k_cache, v_cache, cache_lengths, k, v, q_offsets, block_table, cache_rows, left_padding, rotary,
         rotary_interleaved, causal, scale, window, chunk, softcap, alibi_slopes, sinks, indices, parents, k_scale,
-        v_scale, batch_invariant, splits, return_lse, backend,
+        v_scale, batch_invariant, splits, return_lse, backend, precision,
     )  # fmt: skip
     result = run_call(tensors, options, new, interleaved, out)
     repeats.remember(key, given, tensors, options, new)
@@ -165,6 +169,7 @@ def cached_call(
     splits: int | None,
     return_lse: bool,
     backend: str | None,
+    precision: str | None = None,
 ) -> tuple[Tensors, Options, NewTokens | None, bool]:
     """The arguments of `cached_attention` as the layers below take them. The last is `rotary_interleaved`."""
     packed = q_offsets is not None
@@ -203,6 +208,10 @@ def cached_call(
         tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend,
         chunk, top_left, appended, invariant, splits,
     )  # fmt: skip
+    if precision is not None:
+        if not isinstance(precision, str) or precision != "fp8_fast":
+            raise ValueError(f"precision is {precision!r}; with a cache use 'fp8_fast', or None for q's own")
+        options = with_fp8_weights(options)
     return tensors, options, new, rotary_interleaved is not False and flag("rotary_interleaved", rotary_interleaved)
 
 

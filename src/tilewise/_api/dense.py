@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from tilewise import _ops
@@ -17,8 +16,8 @@ from tilewise._api.arguments import (
     required_tensor,
     scale_tensor,
 )
-from tilewise._api.fp8 import quantize_fp8
-from tilewise._problem import HALF_DTYPES, MAX_HEAD_DIM, Options, Tensors
+from tilewise._api.fp8 import check_quantizable, quantize_fp8, with_fp8_weights
+from tilewise._problem import FP8_DTYPES, Options, Tensors
 
 
 def attention(
@@ -40,7 +39,7 @@ def attention(
     q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
-    precision: Literal["fp8"] | None = None,
+    precision: Literal["fp8", "fp8_fast"] | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -65,7 +64,8 @@ def attention(
             often as it is named. An entry below 0 or past the keys is empty.
         dropout_p: The share of weights dropped. It follows torch's generator.
         q_scale: For FP8 q, what its elements are multiplied by; see `quantize_fp8`. Likewise k_scale and v_scale.
-        precision: "fp8" rotates and quantises 16-bit q and k before their product.
+        precision: "fp8" rotates and quantises 16-bit q and k before their product. "fp8_fast" does so too, unless
+            they are FP8 already, and also runs the product with v in FP8. It needs a Hopper GPU.
         deterministic: Makes gradients the same, bit for bit, on every run.
         return_lse: Also returns each row's log-sum-exp: (batch, heads, queries), float32, natural log.
         out: Takes the output, and is returned. Such a call has no gradients.
@@ -122,9 +122,12 @@ def dense_call(
     """The arguments of `attention` as the layers below take them."""
     q, k, v = checked_qkv(q, k, v, DENSE)
     if precision is not None:
-        _check_precision(precision, q, k, v, q_scale is not None or k_scale is not None)
-        q, q_scale = quantize_fp8(q, rotate=True)
-        k, k_scale = quantize_fp8(k, rotate=True)
+        if not isinstance(precision, str) or precision not in ("fp8", "fp8_fast"):
+            raise ValueError(f"precision is {precision!r}; use 'fp8', 'fp8_fast', or None for the inputs' own")
+        if precision == "fp8" or q.dtype not in FP8_DTYPES:
+            check_quantizable(precision, q, k, v, q_scale is not None or k_scale is not None)
+            q, q_scale = quantize_fp8(q, rotate=True)
+            k, k_scale = quantize_fp8(k, rotate=True)
     if type(dropout_p) is not float:
         dropout_p = optional_float("dropout_p", dropout_p) or 0.0
     tensors = Tensors(
@@ -146,22 +149,7 @@ def dense_call(
     if indices is not None:
         arguments.check_rank("indices", indices, "(batch, kv_heads, queries, count)")
         tensors = tensors._replace(indices=indices)
-    return tensors, options_of(
+    options = options_of(
         tensors, causal, scale, window, softcap, dropout_p, deterministic, return_lse, backend, chunk, top_left
     )
-
-
-def _check_precision(precision: str, q: Tensor, k: Tensor, v: Tensor, has_scales: bool) -> None:
-    if not isinstance(precision, str) or precision != "fp8":
-        raise ValueError(f"precision is {precision!r}; use 'fp8', or None for the inputs' own")
-    if q.dtype not in HALF_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
-        raise TypeError(f"precision='fp8' got {q.dtype}, {k.dtype} and {v.dtype}; cast q, k and v to one 16-bit dtype")
-    if has_scales:
-        raise ValueError("precision='fp8' takes its scales from the data; leave q_scale and k_scale unset")
-    for name, x in (("q", q), ("k", k)):
-        if x.shape[3] % 16 or not 0 < x.shape[3] <= MAX_HEAD_DIM:
-            raise ValueError(
-                f"{name} has head dim {x.shape[3]}; precision='fp8' needs a multiple of 16, up to {MAX_HEAD_DIM}"
-            )
-        if torch.is_grad_enabled() and x.requires_grad:
-            arguments.refuse_gradient("precision='fp8'", name)
+    return tensors, with_fp8_weights(options) if precision == "fp8_fast" else options

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise import _ops
 from tilewise._api import arguments
-from tilewise._problem import FP8_DTYPES, HALF_DTYPES, MAX_HEAD_DIM
+from tilewise._problem import FP8_DTYPES, HALF_DTYPES, MAX_HEAD_DIM, Options
 
 
 def quantize_fp8(
@@ -41,3 +41,22 @@ def quantize_fp8(
     if torch.is_grad_enabled() and x.requires_grad:
         arguments.refuse_gradient("quantize_fp8", "x")
     return _ops.quantize(x, dtype, per == "block", rotate)
+
+
+def check_quantizable(precision: str, q: Tensor, k: Tensor, v: Tensor, has_scales: bool) -> None:
+    """For a call that is to rotate and quantise q and k."""
+    mode = f"precision={precision!r}"
+    if q.dtype not in HALF_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+        raise TypeError(f"{mode} got {q.dtype}, {k.dtype} and {v.dtype}; cast q, k and v to one 16-bit dtype")
+    if has_scales:
+        raise ValueError(f"{mode} takes its scales from the data; leave q_scale and k_scale unset")
+    for name, x in (("q", q), ("k", k)):
+        if x.shape[3] % 16 or not 0 < x.shape[3] <= MAX_HEAD_DIM:
+            raise ValueError(f"{name} has head dim {x.shape[3]}; {mode} needs a multiple of 16, up to {MAX_HEAD_DIM}")
+        if torch.is_grad_enabled() and x.requires_grad:
+            arguments.refuse_gradient(mode, name)
+
+
+def with_fp8_weights(options: Options) -> Options:
+    """For `precision="fp8_fast"`. No other backend may stand in for its kernel, even if that does not build."""
+    return options._replace(fp8_weights=True, backend="hopper" if options.backend is None else options.backend)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tilewise._checks.fp8 import check_fp8_weights
 from tilewise._checks.functions import check_functions
 from tilewise._checks.serving import check_indices, check_parents, check_qv, check_token_scales, check_writable
 from tilewise._problem import (
@@ -50,6 +51,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     check_qv(tensors)
     check_indices(tensors, options)
     check_parents(tensors, options)
+    check_fp8_weights(tensors, options)
 
     left = UNLIMITED if options.left is None else min(options.left, UNLIMITED)
     right = 0 if options.causal else UNLIMITED if options.right is None else min(options.right, UNLIMITED)
@@ -80,6 +82,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         splits=options.splits,
         chunk=None if options.chunk is None else min(options.chunk, 2 * MAX_LENGTH),
         functions=options.functions or NO_FUNCTIONS,
+        fp8_weights=options.fp8_weights,
     )
 
 

@@ -26,7 +26,7 @@ def forward_by(
     """One kernel for all sequences, or both for a packed batch that mixes long and short queries."""
 
     def plan(problem: Problem, tensors: Tensors) -> Forward:
-        if tensors.q.dtype in FP8_DTYPES and tensors.v.dtype in FP8_DTYPES:
+        if tensors.q.dtype in FP8_DTYPES and tensors.v.dtype in FP8_DTYPES and not problem.fp8_weights:
             # FP8 tensor cores add with about 14 bits, which loses a long sum of small weights. So P·V runs in 16 bits.
             widen = plan_widening(tensors.v, tensors.v_scale, problem.out_dtype)
             route = plan(problem, tensors._replace(v=outline_of(tensors.v, dtype=problem.out_dtype), v_scale=None))

@@ -29,6 +29,7 @@ _LATENT = {"qv", features.LATENT}
 _TRAINING = _ANY_CALL | _DROPOUT | _PACKED | _PAIRWISE | _FUNCTIONS
 _HOPPER_SHORT = _ANY_CALL | _DROPOUT | _PAIRWISE | _FP8
 _HOPPER_FORWARD = _TRAINING | _CACHED | _FP8
+_HOPPER_FP8_WEIGHTS = _ANY_CALL | _CACHED | _FP8 | {features.FP8_CACHE, "splits", "fp8_weights"}
 _DECODE = _ANY_CALL | _PAIRWISE | _FUNCTIONS | _ANY_CACHE | _WIDE | _LATENT | {"parents"}
 _PORTABLE_FORWARD = _TRAINING | _ANY_CACHE | _FP8 | _WIDE | _LATENT | {features.FP8_PAIRWISE}
 # Of "functions", a call with indices can ask only for the largest scores.
@@ -44,6 +45,14 @@ def _always(problem: Problem, tensors: Tensors) -> bool:
 
 def _mixes_long_and_short(problem: Problem, tensors: Tensors) -> bool:
     return problem.packed and problem.cached
+
+
+def _has_fp8_weights(problem: Problem, tensors: Tensors) -> bool:
+    return problem.fp8_weights
+
+
+def _mixes_with_fp8_weights(problem: Problem, tensors: Tensors) -> bool:
+    return problem.fp8_weights and _mixes_long_and_short(problem, tensors)
 
 
 def _has_indices(problem: Problem, tensors: Tensors) -> bool:
@@ -80,13 +89,17 @@ def _hopper() -> Backend:
     from tilewise._kernels.routes import backward_by, forward_by
     from tilewise._kernels.sm90 import backend, tiles
     from tilewise._kernels.sm90.backward.plan import plan_sweeps
+    from tilewise._kernels.sm90.forward.fp8.plan import fp8_summary, plan_fp8
     from tilewise._kernels.sm90.forward.plan import persistent_summary, plan_persistent, plan_short, short_summary
 
     mixed_takes, mixed = _HOPPER_FORWARD & _DECODE | {"splits"}, forward_by(plan_persistent, plan_decode)
+    mixed_fp8 = forward_by(plan_fp8, plan_decode)
     by_tma = [
         Kernel("forward", 2, _HOPPER_SHORT, forward_by(plan_short), short_summary, tiles.is_short),
         Kernel("forward", 3, mixed_takes, mixed, _with_decode(persistent_summary), _mixes_long_and_short),
         Kernel("forward", 4, _HOPPER_FORWARD, forward_by(plan_persistent), persistent_summary),
+        Kernel("forward", 4, _HOPPER_FP8_WEIGHTS, forward_by(plan_fp8), fp8_summary, _has_fp8_weights),
+        Kernel("forward", 3, _HOPPER_FP8_WEIGHTS, mixed_fp8, _with_decode(fp8_summary), _mixes_with_fp8_weights),
         Kernel("backward", 1, _TRAINING, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
     ]
     kernels = [kernel._replace(objection=backend.layout_objection) for kernel in by_tma]
@@ -137,7 +150,7 @@ def _triton() -> Backend:
         Kernel("backward", 2, _TRAINING | _WIDE, backward_by(plan_sweeps, plan_bias_gradient, plan_captured_gradients)),
         Kernel("forward", 7, _CHOSEN, forward_by(plan_chosen), chosen_summary, _has_indices),
         Kernel("backward", 1, _CHOSEN - {"deterministic"}, plan_chosen_gradients, suits=_has_indices),
-        Kernel("append", 1, _CHOSEN | {"parents"}, plan_append),
+        Kernel("append", 1, _CHOSEN | {"parents", "fp8_weights"}, plan_append),
     ]
     return Backend(kernels, backend.device_objection)
 

@@ -45,7 +45,8 @@ def fill_keys(ring: Ring, source: KeySource, place: KeyPlace, block: gl.tensor, 
 
 @gluon.jit
 def fill_values(ring: Ring, source: KeySource, place: KeyPlace, block: gl.tensor, config: gl.constexpr) -> None:
-    _fill(ring, source.v, source.pages, place, block * config.keys, config)
+    """A block is as many rows as a slot has. Those are its keys, unless v was transposed block by block."""
+    _fill(ring, source.v, source.pages, place, block * ring.slots.shape[3], config)
 
 
 @gluon.jit

@@ -113,7 +113,8 @@ def _write(mailbox: Ring, FIRST: gl.constexpr, contents: gl.tuple, COUNT: gl.con
 
 @gluon.jit
 def _read(mailbox: Ring, FIRST: gl.constexpr, COUNT: gl.constexpr) -> tuple:
+    WARPS: gl.constexpr = gl.num_warps()
     contents: gl.tuple = ()
     for index in gl.static_range(COUNT):
-        contents += (ptx.uniform(read_cell(mailbox.slots, slot_of(mailbox) * _CELLS + FIRST + index, 4)),)
+        contents += (ptx.uniform(read_cell(mailbox.slots, slot_of(mailbox) * _CELLS + FIRST + index, WARPS)),)
     return contents

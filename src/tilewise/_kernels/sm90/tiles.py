@@ -166,11 +166,11 @@ def forward_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:
 
 
 def short_config(problem: Problem, tensors: Tensors, masks: MaskTraits) -> QueryConfig:
-    return QueryConfig(**_common(problem, tensors, masks, 32), **SHORT._asdict())
+    return QueryConfig(**common_fields(problem, tensors, masks, 32), **SHORT._asdict())
 
 
 def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks: MaskTraits) -> QueryConfig:
-    common = _common(problem, tensors, masks, 32)
+    common = common_fields(problem, tensors, masks, 32)
     qk_width, v_width = common["qk_width"], common["v_width"]
     qk_rows = 64 * sizes.groups * sizes.query_slots + sizes.keys * sizes.key_slots
     v_rows = 64 * sizes.groups + sizes.keys * sizes.value_slots
@@ -191,11 +191,11 @@ def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks:
 
 
 def query_sweep_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks: MaskTraits) -> QueryConfig:
-    return QueryConfig(**_common(problem, tensors, masks, min(table_width(problem), 128)), **sizes._asdict())
+    return QueryConfig(**common_fields(problem, tensors, masks, min(table_width(problem), 128)), **sizes._asdict())
 
 
 def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks: MaskTraits) -> KeyConfig:
-    common = _common(problem, tensors, masks, min(table_width(problem), 128))
+    common = common_fields(problem, tensors, masks, min(table_width(problem), 128))
     # A user's function may give NaN for the queries past the end, whose weights only a mask then makes 0.
     common["windowed"] |= problem.functions.score is not None
     # A staged bias takes the addends' room.
@@ -216,7 +216,7 @@ def _is_pairwise(problem: Problem, tensors: Tensors) -> bool:
     return is_masked(tensors) or tensors.bias is not None or problem.functions.score is not None
 
 
-def _common(problem: Problem, tensors: Tensors, masks: MaskTraits, least_width: int) -> dict[str, Any]:
+def common_fields(problem: Problem, tensors: Tensors, masks: MaskTraits, least_width: int) -> dict[str, Any]:
     fields = traits_of(problem, tensors, masks) | {"windowed": problem.left != UNLIMITED or problem.chunk is not None}
     for name, dim, least in (("qk", problem.qk_dim, 32 // tensors.q.element_size()), ("v", problem.v_dim, 16)):
         width = padded(dim, least_width)

@@ -22,6 +22,7 @@ _COLOURS = {
     OURS: "#0b4f9e",
     "tilewise-paged-256": "#b5d9f5",
     "tilewise-fp8-cache": "#6a51a3",
+    "tilewise-fp8-fast": "#6a51a3",
     "tilewise-scheduled": "#b5d9f5",
     "tilewise-dense": "#3d8fd1",
     "tilewise-bf16": "#b5d9f5",

@@ -54,7 +54,7 @@ def custom(workload: Workload) -> Case:
     if workload.latent:
         return Case(workload, ("flashmla",))
     if workload.dtype == "fp8":
-        return Case(workload, ("tilewise-quantize", "tilewise-bf16", "fa3"))
+        return Case(workload, ("tilewise-fp8-fast", "tilewise-quantize", "tilewise-bf16", "fa3"))
     return Case(workload, ("efficient", "textbook") if workload.dtype == "fp32" else ("flash", *_FASTEST))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import tilewise
-from tilewise._tools.bench.contenders.call import PACKED, Call, dense_mask, refuse_if, refuse_pattern
+from tilewise._tools.bench.contenders.call import PACKED, Call, Unsupported, dense_mask, refuse_if, refuse_pattern
 from tilewise._tools.bench.contenders.ours_serving import serving
 from tilewise._tools.bench.inputs import Inputs
 from tilewise._tools.bench.pages import Pages
@@ -68,6 +68,14 @@ def quantizing(inputs: Inputs) -> Call:
     refuse_if(workload.call != "dense" or workload.step != "forward", "it is for dense forward calls")
     refuse_if(workload.dtype == "fp32" or workload.dim % 16, "it needs 16-bit input and a head dim in multiples of 16")
     return _dense(inputs, (inputs.q, inputs.k, inputs.v), True, precision="fp8")
+
+
+def fp8_fast(inputs: Inputs) -> Call:
+    refuse_if(inputs.workload.dtype != "fp8" and not inputs.workload.fp8_cache, "it needs FP8 inputs or an FP8 cache")
+    try:
+        return default(inputs, precision="fp8_fast")
+    except ValueError as refusal:
+        raise Unsupported(str(refusal)) from refusal
 
 
 def paged(inputs: Inputs, page_size: int) -> Call:
