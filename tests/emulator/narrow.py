@@ -39,13 +39,12 @@ def product_plus(a, b, start):
     return total
 
 
-def exp2_to_e4m3(x, linear_pairs):
-    fixed = np.maximum(np.rint(x.astype(np.float16).astype(np.float32) * 64 + 956), 0)
-    linear = np.where(np.isnan(x), x, (fixed.astype(np.uint16) << 4).view(np.float16))
-    return converted(np.where(np.arange(x.shape[1]) % 4 >= 4 - 2 * linear_pairs, linear, np.exp2(x)), E4M3)
+def round_codes(x):
+    """The GPU's NaN has every bit set but the sign."""
+    return np.where(np.isnan(x), np.int16(0x7FFF), np.where(x > 0, x, 0).astype(np.float16).view(np.int16))
 
 
 def split_fma(a, b, c):
     total = (converted(a, np.float64) * b + c).astype(np.float32)
-    leading = (total.view(np.int32) >> 16).astype(np.int16).view(BFLOAT16)
+    leading = converted(total, BFLOAT16)
     return leading, total - converted(leading, np.float32)

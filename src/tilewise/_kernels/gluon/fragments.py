@@ -37,6 +37,12 @@ def lane_maxima_of(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def halves_of(x: gl.tensor) -> tuple:
+    """The left and the right columns."""
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
+
+
+@gluon.jit
 def split_columns(like: gl.tensor, first_column: gl.tensor) -> tuple:
     """The columns' positions as a sum: a part that is known when compiling, and one that is the same within a lane.
 

@@ -86,31 +86,28 @@ def pin_pairs(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)
 
 
-@gluon.constexpr_function
-def _exp2_to_e4m3_code(linear_pairs: int) -> str:
-    exact = "ex2.approx.ftz.f32 a, ${0}; ex2.approx.ftz.f32 b, ${1}; cvt.rn.satfinite.e4m3x2.f32 {2}, b, a;"
-    # In units of float16's least step, which makes the result an integer: 64 x + 956, or 0.
-    linear = (
-        "cvt.rn.f16x2.f32 pair, ${1}, ${0}; fma.rn.relu.f16x2 pair, pair, slope, offset; shl.b32 pair, pair, 4;"
-        "cvt.rn.satfinite.e4m3x2.f16x2 {2}, pair;"
-    )
-    return (
-        "{.reg .f32 a, b; .reg .b32 pair, slope, offset; .reg .b16 low, high;"
-        "mov.b32 slope, 0x00400040; mov.b32 offset, 0x03BC03BC;"
-        + (linear if linear_pairs > 1 else exact).format(4, 5, "low")
-        + (linear if linear_pairs > 0 else exact).format(6, 7, "high")
-        + "mov.b32 $0, {low, high};}"
-    )
+@gluon.jit
+def round_codes(x: gl.tensor) -> gl.tensor:
+    """The bits of x as a float16, or 0 if it is negative, in one instruction for two."""
+    return gl.inline_asm_elementwise("cvt.rn.relu.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.int16, True, 2)
 
 
 @gluon.jit
-def exp2_to_e4m3(x: gl.tensor, LINEAR_PAIRS: gl.constexpr) -> gl.tensor:
-    """Each four results in the first of four int32, and the rest undefined. A loop would carry bytes one by one.
+def pack_codes(x: gl.tensor) -> gl.tensor:
+    """Each four low bytes in the first of four int32, and the rest undefined. A loop would carry bytes one by one."""
+    return gl.inline_asm_elementwise("prmt.b32 $0, $4, $5, 0x6420;", "=r,=r,=r,=r,r,r", [x], gl.int32, False, 4)
 
-    Of each four, the last LINEAR_PAIRS pairs spare the special-function unit: x - 1/16 in fixed point is taken for the
-    bits of a float16. That joins the powers of two by straight lines, and is off by 1.8% on average.
-    """
-    return gl.inline_asm_elementwise(_exp2_to_e4m3_code(LINEAR_PAIRS), "=r,=r,=r,=r,f,f,f,f", [x], gl.int32, False, 4)
+
+@gluon.jit
+def codes_as_float16(x: gl.tensor) -> gl.tensor:
+    """Shifts two at once."""
+    return gl.inline_asm_elementwise("shl.b32 $0, $1, 7;", "=r,r", [x], gl.float16, True, 2)
+
+
+@gluon.jit
+def add_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Gluon adds float16 one at a time."""
+    return gl.inline_asm_elementwise("add.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float16, True, 2)
 
 
 @gluon.jit
@@ -127,13 +124,13 @@ def split_bytes(x: gl.tensor) -> tuple:
 
 @gluon.jit
 def split_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> tuple:
-    """a b + c for a in bfloat16, as its bfloat16 part and the float32 rest. Triton unpacks and repacks each half."""
+    """a b + c for a in bfloat16, as the nearest bfloat16 and the float32 rest. Triton unpacks and repacks each half."""
     PTX: gl.constexpr = """{
         .reg .b32 low, high;
         shl.b32 low, $3, 16; and.b32 high, $3, 0xffff0000;
         fma.rn.f32 low, low, $4, $6; fma.rn.f32 high, high, $5, $7;
-        prmt.b32 $0, low, high, 0x7632;
-        and.b32 $1, low, 0xffff0000; and.b32 $2, high, 0xffff0000;
+        cvt.rn.bf16x2.f32 $0, high, low;
+        shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;
         sub.f32 $1, low, $1; sub.f32 $2, high, $2;
     }"""
     return gl.inline_asm_elementwise(PTX, "=r,=r,=r,r,r,r,r,r", [a, b, c], (gl.bfloat16, gl.float32), False, 2)

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from tilewise._kernels.gluon import ptx
-from tilewise._kernels.gluon.fragments import per_row
+from tilewise._kernels.gluon.fragments import halves_of, per_row
 from tilewise._kernels.shared.versions import sync_partition
 from tilewise._kernels.sm90.products import accumulator_layout
 
@@ -33,7 +33,7 @@ def deposit(bank: gl.shared_memory_descriptor, factors: gl.tensor, out: gl.tenso
         bank.store(leading)
     else:
         HALF: gl.constexpr = out.shape[1] // 2
-        left, right = gl.split(out.reshape([out.shape[0], 2, HALF]).permute([0, 2, 1]))
+        left, right = halves_of(out)
         left = deposit(bank.slice(0, HALF, dim=1), factors, _as_accumulator(left))
         right = deposit(bank.slice(HALF, HALF, dim=1), factors, _as_accumulator(right))
         remainder = _as_accumulator(gl.join(left, right).permute([0, 2, 1]).reshape(out.shape))

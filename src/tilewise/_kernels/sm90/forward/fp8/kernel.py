@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tilewise._kernels.gluon import mailbox, softmax
 from tilewise._kernels.gluon.descriptors import Port
@@ -19,8 +19,9 @@ from tilewise._kernels.shared.versions import reinterpret
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
-from tilewise._kernels.sm90.forward.fp8.key_loop import Room, Totals, attend, before_any_block, new_summing_tile
+from tilewise._kernels.sm90.forward.fp8.key_loop import Room, Totals, attend, before_any_block
 from tilewise._kernels.sm90.forward.fp8.transposing import transpose_values, with_columns_in_order
+from tilewise._kernels.sm90.forward.fp8.weights import LEVEL_IN_SUMS, LEVEL_WEIGHT
 from tilewise._kernels.sm90.forward.results import Results, store_output
 from tilewise._kernels.sm90.products import ROWS
 from tilewise._kernels.sm90.query_loader import Feed, Feeds, load_query_tiles
@@ -59,12 +60,12 @@ def fp8_kernel(
     loading = Feeds(letters, queries, None, source, KeyRings(keys, loaded), None, None)
     feeds = Feeds(letters, queries, None, source, KeyRings(keys, values), None, None)
     results = Results(Port(out, slides[3]), tile_buffers(out, config.groups, ROWS, config.v_width), out_view, stats)
-    summing = new_summing_tile(config.keys)
+    fence_async_shared()
     if config.loaded_slots:
         gl.warp_specialize(
             [
-                (_worker, (work, feeds, summing, results, rule, 0, config)),
-                (_worker, (work, feeds, summing, results, rule, 1, config)),
+                (_worker, (work, feeds, results, rule, 0, config)),
+                (_worker, (work, feeds, results, rule, 1, config)),
                 (transpose_values, (work, letters, loaded, values, config)),
                 (load_query_tiles, (work, loading, config)),
             ],
@@ -74,8 +75,8 @@ def fp8_kernel(
     elif config.groups == 2:
         gl.warp_specialize(
             [
-                (_worker, (work, feeds, summing, results, rule, 0, config)),
-                (_worker, (work, feeds, summing, results, rule, 1, config)),
+                (_worker, (work, feeds, results, rule, 0, config)),
+                (_worker, (work, feeds, results, rule, 1, config)),
                 (load_query_tiles, (work, feeds, config)),
             ],
             [4, 1],
@@ -84,9 +85,9 @@ def fp8_kernel(
     else:
         gl.warp_specialize(
             [
-                (_worker, (work, feeds, summing, results, rule, 0, config)),
-                (_worker, (work, feeds, summing, results, rule, 1, config)),
-                (_worker, (work, feeds, summing, results, rule, 2, config)),
+                (_worker, (work, feeds, results, rule, 0, config)),
+                (_worker, (work, feeds, results, rule, 1, config)),
+                (_worker, (work, feeds, results, rule, 2, config)),
                 (load_query_tiles, (work, feeds, config)),
             ],
             [4, 4, 1],
@@ -98,7 +99,6 @@ def fp8_kernel(
 def _worker(
     work: Work,
     feeds: Feeds,
-    summing: gl.shared_memory_descriptor,
     results: Results,
     rule: Rule,
     GROUP: gl.constexpr,
@@ -112,10 +112,7 @@ def _worker(
     while mailbox.await_request(letters) != mailbox.DONE:
         share = share_of(work, mailbox.read_letter(letters, work), rule, GROUP, config)
         release(letters)
-        own_rings, room = (
-            pass_over_first(rings, share, GROUP, config),
-            Room(queries, as_matrix(banks.index(GROUP)), summing),
-        )
+        own_rings, room = pass_over_first(rings, share, GROUP, config), Room(queries, as_matrix(banks.index(GROUP)))
         row_max, totals = before_any_block(config)
         if block_count(share.walk) > 0:
             row_max, totals = attend(share.walk, share.rows, own_rings, room, rule, GROUP, config)
@@ -147,20 +144,19 @@ def _finish(
     positions = rows.first + row_numbers(out)
     wanted = (positions >= 0) & (positions < rows.span.q_length)
     row_max = gl.convert_layout(row_max, positions.type.layout, assert_trivial=True)
-    divisor = _row_sums(totals.rounded_sums if config.sums_rounded else totals.exact_sums, row_max, config)
+    divisor = _row_sums(totals.rounded_sums, row_max) * (1 / LEVEL_IN_SUMS)
     factors = softmax.finish_rows(row_max, divisor, rule, rows.sequence, rows.head)[0]
-    factors *= scaled_by(2.0**-config.top, rule.v_scale, rows.sequence, rows.kv_head, 0)
+    factors *= scaled_by(1 / LEVEL_WEIGHT, rule.v_scale, rows.sequence, rows.kv_head, 0)
     out = (out * per_row(factors, out)).to(results.staging.dtype)
     if config.loaded_slots:
         out = with_columns_in_order(out)
     store_output((out,), results, rows, wanted, block_count(share.walk) > 0, GROUP, config)
     if config.sums_exact:
-        row_sum = _row_sums(totals.exact_sums, row_max, config)
+        row_sum = _row_sums(totals.exact_sums, row_max)
         _, row_max, row_sum = softmax.finish_rows(row_max, row_sum, rule, rows.sequence, rows.head)
         store_stats(results.stats, row_index(shape, rows.span, rows.head, positions), wanted, row_max, row_sum)
 
 
 @gluon.jit
-def _row_sums(lane_sums: gl.tensor, row_max: gl.tensor, config: gl.constexpr) -> gl.tensor:
-    """As if the row's maximum had the weight 1."""
-    return gl.convert_layout(gl.sum(lane_sums, 1), row_max.type.layout, assert_trivial=True) * 2.0**-config.top
+def _row_sums(lane_sums: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(lane_sums, 1), like.type.layout, assert_trivial=True)

@@ -19,9 +19,7 @@ class Sizes(NamedTuple):
     With `loaded_slots` for v as it lies in memory, `transposing_warps` turn it over for two warpgroups. A product of
     256 columns leaves registers for 2 of them, and others for 4.
 
-    `linear_pairs` is that of `ptx.exp2_to_e4m3`. `sums_rounded` has the tensor cores add up the weights as they were
-    rounded, so that much of their error cancels. The output goes to the bank every `keys_per_run` keys, a power of two.
-    A row's maximum gets the weight 2^`top`, which must be exact in e4m3.
+    The output goes to the bank every `keys_per_run` keys, a power of two.
     """
 
     groups: int
@@ -33,10 +31,7 @@ class Sizes(NamedTuple):
     baton: bool = False
     loaded_slots: int = 0
     transposing_warps: int = 4
-    linear_pairs: int = 1
-    sums_rounded: bool = True
     keys_per_run: int = 1024
-    top: float = 6.0
 
     @property
     def patch(self) -> Patch:
@@ -68,13 +63,10 @@ class Fp8Config(QueryConfig):
     order: str
     loaded_slots: int
     transposing_warps: int
-    linear_pairs: int
     quantizes_queries: bool
-    sums_rounded: bool
     sums_exact: bool
     k_scale_by_block: bool
     keys_per_run: int
-    top: float
 
 
 def sizes_of(problem: Problem) -> Sizes:
@@ -93,6 +85,6 @@ def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTrai
         overlap=True,
         page_size=problem.page_size or 0,
         quantizes_queries=tensors.q.dtype not in FP8_DTYPES,
-        sums_exact=problem.stat_planes > 0 or not sizes.sums_rounded,
+        sums_exact=problem.stat_planes > 0,
         k_scale_by_block=k_scale_by_block,
     )
