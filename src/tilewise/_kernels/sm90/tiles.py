@@ -147,10 +147,14 @@ def may_be_short(problem: Problem, tensors: Tensors) -> bool:
 
 
 def is_short(problem: Problem, tensors: Tensors) -> bool:
-    """Judged by the middle query."""
+    return may_be_short(problem, tensors) and keys_seen(problem) <= SHORT_KEYS
+
+
+def keys_seen(problem: Problem) -> int:
+    """By the middle query."""
     diagonal = problem.k_length - problem.q_length // 2
     seen = min(diagonal + problem.right, problem.k_length) - max(diagonal - problem.left, 0)
-    return may_be_short(problem, tensors) and min(seen, problem.chunk or seen) <= SHORT_KEYS
+    return min(seen, problem.chunk or seen)
 
 
 def forward_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:

@@ -15,7 +15,7 @@ from tilewise._kernels.shared.versions import sync_partition
 from tilewise._kernels.sm90.products import accumulator_layout
 
 # More columns at once would spill.
-_COLUMNS_AT_ONCE = gl.constexpr(64)
+_COLUMNS_AT_ONCE = gl.constexpr(32)
 
 
 @gluon.jit

@@ -82,11 +82,13 @@ def attend(
     progress = Progress(cursor, rings, coded.level, waiting, totals)
     for step in range(1, block_count(walk)):
         may_sink = (step > 1) & ((step & (BLOCKS_PER_RUN - 1)) == 1)
-        if config.order == "in series":
+        if config.order == "banking":
+            progress, banked_max = _step_banking(progress, step, banked_max, rows, room, rule, GROUP, config)
+        elif config.order == "in series":
             progress = _step_in_series(progress, may_sink, rows, room, rule, GROUP, config)
         else:
             progress = _step(progress, may_sink, rows, room, rule, GROUP, config)
-        if (step & (BLOCKS_PER_RUN - 1)) == 0:
+        if config.order != "banking" and (step & (BLOCKS_PER_RUN - 1)) == 0:
             if step == BLOCKS_PER_RUN:
                 open_bank(room.bank, progress.totals.out)
             progress, banked_max = _end_run(progress, room.bank, banked_max), progress.level.score
@@ -106,7 +108,13 @@ def attend(
 
 @gluon.jit
 def _step(
-    progress: Progress, may_sink: gl.tensor, rows: Rows, room: Room, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr
+    progress: Progress,
+    may_sink: gl.tensor,
+    rows: Rows,
+    room: Room,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
 ) -> Progress:
     following, totals = both_moved(progress.rings, 1), progress.totals
     keys, values = following.k, progress.rings.v
@@ -139,7 +147,13 @@ def _step(
 
 @gluon.jit
 def _step_in_series(
-    progress: Progress, may_sink: gl.tensor, rows: Rows, room: Room, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr
+    progress: Progress,
+    may_sink: gl.tensor,
+    rows: Rows,
+    room: Room,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
 ) -> Progress:
     following, weights, totals = both_moved(progress.rings, 1), progress.waiting, progress.totals
     keys, values = following.k, progress.rings.v
@@ -159,6 +173,43 @@ def _step_in_series(
         totals = _corrected(totals, coded)
     waiting, totals = _weigh(coded.codes, totals, config)
     return Progress(cursor, following, coded.level, waiting, totals)
+
+
+@gluon.jit
+def _step_banking(
+    progress: Progress,
+    step: gl.tensor,
+    banked_max: gl.tensor,
+    rows: Rows,
+    room: Room,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
+) -> Progress:
+    BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
+    following, weights, totals = both_moved(progress.rings, 1), progress.waiting, progress.totals
+    keys, values = following.k, progress.rings.v
+    cursor, block = step_down(progress.cursor)
+    fetched = _fetch(rule, rows, block, config)
+    key_tile, value_tile = acquire(keys), acquire(values)
+    take_baton(GROUP, config)
+    totals = _finish_output(_start_output(weights, value_tile, totals), totals)
+    pending_products = start_scores(held(room.queries, block.place), key_tile, config.qk_first, config.qk_rest)
+    pass_baton(GROUP, config)
+    release(values)
+    ends_run = (step & (BLOCKS_PER_RUN - 1)) == 0
+    if ends_run:
+        if step == BLOCKS_PER_RUN:
+            open_bank(room.bank, totals.out)
+        totals = _with_output(totals, deposit(room.bank, gl.exp2(banked_max - progress.level.score), totals.out))
+        banked_max = progress.level.score
+    products = warpgroup_mma_wait(0, deps=[pending_products])
+    release(keys)
+    coded = encode(products, progress.level, ends_run, totals.rounded_sums, fetched, rule, rows, config)
+    if coded.moved:
+        totals = _corrected(totals, coded)
+    waiting, totals = _weigh(coded.codes, totals, config)
+    return Progress(cursor, following, coded.level, waiting, totals), banked_max
 
 
 @gluon.jit
