@@ -3,11 +3,12 @@
     python scripts/check_activations.py activations.pt
 
 The first table has the error of each backend's worst row beside the allowed one. The exit status is 1 if any is over.
-The second has the RMSE of each way to use FP8, beside that of bfloat16.
+The second has the RMSE of each way to use FP8, beside that of bfloat16 and, if it is installed, of FlashAttention-3.
 The file may be up to 8 GiB, and a layer may have up to 2^32 scores: heads × tokens × tokens.
 """
 
 import argparse
+import contextlib
 import functools
 import math
 import sys
@@ -20,6 +21,7 @@ from torch import Tensor
 
 import tilewise
 from tilewise._reference import reference_attention
+from tilewise._tools.bench.contenders.flash_attention import import_fa3
 from tilewise._tools.bench.errors import one_line
 from tilewise._tools.judge import Judge
 from tilewise._tools.rounding import Arithmetic
@@ -128,12 +130,37 @@ PRECISIONS: dict[str, Callable[..., Tensor]] = {
     "block, rotated": functools.partial(scaled_by_block, rotate=True),
     'precision="fp8"': functools.partial(tilewise.attention, precision="fp8"),
 }
-ON_HOPPER = {'"fp8_fast"': functools.partial(tilewise.attention, precision="fp8_fast")}
+
+
+def fast_by_head(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """From the very tensors that FlashAttention-3 gets."""
+    (q, q_scale), (k, k_scale), (v, v_scale) = scaled_by_head(q, k, v)
+    return tilewise.attention(
+        q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, precision="fp8_fast", **options
+    )
+
+
+def flash_attention_3(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None) -> Tensor:
+    tensors, scales = zip(*scaled_by_head(q, k, v), strict=True)
+    descales = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
+    tokens_first = (x.transpose(1, 2).contiguous() for x in tensors)
+    return import_fa3().flash_attn_func(*tokens_first, softmax_scale=scale, causal=causal, **descales).transpose(1, 2)
+
+
+def scaled_by_head(q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Keys and values are repeated, since FlashAttention-3 has one scale for all the queries of a group."""
+    return [tilewise.quantize_fp8(x.repeat_interleave(q.shape[1] // x.shape[1], 1), per="head") for x in (q, k, v)]
 
 
 def precisions_on(device: torch.device) -> dict[str, Callable[..., Tensor]]:
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return PRECISIONS | ON_HOPPER if hopper else PRECISIONS
+    precisions = dict(PRECISIONS)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
+        precisions['"fp8_fast"'] = functools.partial(tilewise.attention, precision="fp8_fast")
+        precisions["fast, per head"] = fast_by_head
+        with contextlib.suppress(ImportError):
+            import_fa3()
+            precisions["FA3, per head"] = flash_attention_3
+    return precisions
 
 
 def report_precisions(layer: Layer) -> None:
