@@ -133,6 +133,16 @@ def test_small_weights_beside_a_large_one_are_kept(hopper, key):
     assert relative_error(out, reference_attention(q, k, v, scale=1)[0]) < 0.02
 
 
+def test_a_peak_silences_only_its_own_run_of_keys(hopper):
+    """The last key, which the kernel meets first, weighs 2^14.4 of each other one."""
+    keys = hopper.size(4096, 131_072)
+    q, k, v = (torch.zeros(1, 1, length, 32, device=hopper.device) for length in (1, keys, keys))
+    q[..., 0], k[:, :, -1, 0], v[:, :, :-1] = 1, 10, 1
+    out = tilewise.attention(*(x.to(E4M3) for x in (q, k, v)), scale=1, precision="fp8_fast")
+    least, most = (reference_attention(q, k[:, :, first:], v[:, :, first:], scale=1)[0] for first in (1152, 0))
+    assert ((0.95 * least < out) & (out < 1.05 * most)).all()
+
+
 @pytest.mark.parametrize("scale", [0.3, 30.0, 1.234567e9, -1.234567e9])
 def test_scores_that_climb_or_are_huge(hopper, scale):
     """The products are whole numbers, with ties in different blocks, and they rise as the kernel goes."""
