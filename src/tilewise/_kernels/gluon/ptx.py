@@ -123,9 +123,9 @@ def round_codes(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def pack_codes(x: gl.tensor) -> gl.tensor:
-    """Each four low bytes in the first of four int32, and the rest undefined. A loop would carry bytes one by one."""
-    return gl.inline_asm_elementwise("prmt.b32 $0, $4, $5, 0x6420;", "=r,=r,=r,=r,r,r", [x], gl.int32, False, 4)
+def low_bytes(x: gl.tensor) -> gl.tensor:
+    """Of 16-bit integers, as e4m3, in one instruction for four."""
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x6420;", "=r,r,r", [x], gl.float8e4nv, False, 4)
 
 
 @gluon.jit
@@ -138,11 +138,6 @@ def codes_as_float16(x: gl.tensor) -> gl.tensor:
 def add_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     """Gluon adds float16 one at a time."""
     return gl.inline_asm_elementwise("add.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float16, True, 2)
-
-
-@gluon.jit
-def unpack_e4m3(packed: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [packed], gl.float8e4nv, False, 4)
 
 
 @gluon.jit

@@ -107,6 +107,11 @@ def await_full(ring: Ring) -> None:
 
 
 @gluon.jit
+def await_full_if(ring: Ring, condition: gl.tensor) -> None:
+    mbarrier.wait(ring.full.index(slot_of(ring)), _phase_of(ring), pred=condition)
+
+
+@gluon.jit
 def publish(ring: Ring) -> None:
     mbarrier.arrive(ring.full.index(slot_of(ring)))
 

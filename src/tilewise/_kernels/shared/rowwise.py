@@ -17,7 +17,7 @@ from tilewise._kernels.shared.rule import scaled_by
 from tilewise._kernels.shared.views import View, optional_view, plain_strides_of, strides_of
 from tilewise._problem import Saved, scale_grid
 
-SHUFFLED_RUN = tl.constexpr(32)
+SHUFFLED_RUN = tl.constexpr(8)
 
 
 class Extent(NamedTuple):
@@ -68,8 +68,13 @@ def _last_tile_first(extent: Extent, ROWS: tl.constexpr) -> tuple:
 
 @triton.jit
 def shuffle_columns(x: tl.tensor) -> tl.tensor:
-    """Transposes each 4 by 4 pairs of columns. Doing it again undoes it."""
-    return x.reshape([x.shape[0], x.shape[1] // SHUFFLED_RUN, 4, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
+    """Of each 8 columns, the even ones first. That is how stmatrix stores a float32 accumulator, as its registers lie."""
+    return x.reshape([x.shape[0], x.shape[1] // SHUFFLED_RUN, 4, 2]).permute([0, 1, 3, 2]).reshape(x.shape)
+
+
+@triton.jit
+def unshuffle_columns(x: tl.tensor) -> tl.tensor:
+    return x.reshape([x.shape[0], x.shape[1] // SHUFFLED_RUN, 2, 4]).permute([0, 1, 3, 2]).reshape(x.shape)
 
 
 def plan_deltas(
@@ -164,7 +169,7 @@ def cast_kernel(
     values = load_rows(source, run_of_rows(source, outer, head, first, tile.rows), real, tile.dim, tile.width)
     values = (values.to(tl.float32) * scaled_by(factor, scales, outer, head, first)).to(target.base.dtype.element_ty)
     if cast.shuffled:
-        values = shuffle_columns(values)
+        values = unshuffle_columns(values)
     store_rows(target, run_of_rows(target, outer, head, first, tile.rows), real, values, cast.dim)
 
 

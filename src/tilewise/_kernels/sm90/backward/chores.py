@@ -25,7 +25,7 @@ from tilewise._kernels.shared.buffers import outline_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.integers import quotient
 from tilewise._kernels.shared.masks import is_masked
-from tilewise._kernels.shared.rowwise import SHUFFLED_RUN, Progress, row_tiles, shuffle_columns
+from tilewise._kernels.shared.rowwise import SHUFFLED_RUN, Progress, row_tiles, unshuffle_columns
 from tilewise._kernels.shared.schedule import Tile
 from tilewise._kernels.shared.versions import given, sync_partition
 from tilewise._kernels.shared.views import View, is_aligned, strides_of
@@ -237,11 +237,10 @@ def _pointers(view: View, piece: Piece, rows: gl.tensor, columns: gl.tensor, IN_
 def _zero_sums(sums: View, piece: Piece, length: gl.tensor, size: gl.constexpr, config: gl.constexpr) -> None:
     ROWS: gl.constexpr = 256 // config.qk_width
     LAYOUT: gl.constexpr = _in_runs(config.qk_width, 4, 2)
-    COLUMNS: gl.constexpr = (config.qk_dim + SHUFFLED_RUN - 1) // SHUFFLED_RUN * SHUFFLED_RUN
     columns = gl.arange(0, config.qk_width, gl.SliceLayout(0, LAYOUT))
     for first in range(piece.first_row, gl.minimum(piece.first_row + size.rows, length), ROWS):
         rows = first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        wanted = (rows < length)[:, None] & (columns < COLUMNS)[None, :]
+        wanted = (rows < length)[:, None] & (columns < config.qk_dim)[None, :]
         gl.store(_pointers(sums, piece, rows, columns, 4), gl.zeros(wanted.shape, gl.float32, LAYOUT), wanted)
 
 
@@ -265,21 +264,12 @@ def _make_deltas(
 def _cast(
     chores: Chores, piece: Piece, length: gl.tensor, scale: gl.tensor, size: gl.constexpr, config: gl.constexpr
 ) -> None:
-    ROWS: gl.constexpr = 8
-    SHUFFLED: gl.constexpr = gl.BlockedLayout([1, 2], [ROWS, 4], [1, 1], [1, 0])
-    IN_ORDER: gl.constexpr = _in_runs(SHUFFLED_RUN, 8, 1)
+    ROWS: gl.constexpr = 256 // config.qk_width
+    LAYOUT: gl.constexpr = _in_runs(config.qk_width, SHUFFLED_RUN, 1)
+    columns = gl.arange(0, config.qk_width, gl.SliceLayout(0, LAYOUT))
     for first in range(piece.first_row, gl.minimum(piece.first_row + size.rows, length), ROWS):
-        for run in range((config.qk_dim + SHUFFLED_RUN - 1) // SHUFFLED_RUN):
-            rows, columns = _square(first, run * SHUFFLED_RUN, ROWS, SHUFFLED)
-            sums = gl.load(_pointers(chores.sums, piece, rows, columns, 4), (rows < length)[:, None], 0.0)
-            dq = shuffle_columns((sums * scale).to(chores.dq.base.dtype.element_ty))
-            rows, columns = _square(first, run * SHUFFLED_RUN, ROWS, IN_ORDER)
-            wanted = (rows < length)[:, None] & (columns < config.qk_dim)[None, :]
-            dq = gl.convert_layout(dq, IN_ORDER, assert_trivial=True)
-            gl.store(_pointers(chores.dq, piece, rows, columns, 8), dq, wanted)
-
-
-@gluon.jit
-def _square(first_row: gl.tensor, first_column: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple:
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return rows, first_column + gl.arange(0, SHUFFLED_RUN, gl.SliceLayout(0, LAYOUT))
+        rows = first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+        wanted = (rows < length)[:, None] & (columns < config.qk_dim)[None, :]
+        sums = gl.load(_pointers(chores.sums, piece, rows, columns, 4), wanted, 0.0)
+        dq = gl.convert_layout(unshuffle_columns(sums * scale), LAYOUT, assert_trivial=True)
+        gl.store(_pointers(chores.dq, piece, rows, columns, 8), dq.to(chores.dq.base.dtype.element_ty), wanted)

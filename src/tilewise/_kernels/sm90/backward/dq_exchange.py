@@ -60,7 +60,7 @@ def start(ring: Ring, keys: gl.shared_memory_descriptor, HALF: gl.constexpr) -> 
 
 @gluon.jit
 def stage(exchange: Exchange, dq: gl.tensor, HALF: gl.constexpr) -> None:
-    """Shuffled, each lane's columns lie side by side, and its stores are wide and free of bank conflicts."""
+    """Shuffled, its stores are wide, free of bank conflicts, and need no register moved first."""
     tma.store_wait(0)
     as_matrix(exchange.staging.index(HALF)).store(shuffle_columns(dq))
 

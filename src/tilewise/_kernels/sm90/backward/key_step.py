@@ -197,7 +197,8 @@ def _await_weights(
         lowered = ptx.pin(tile + _minus_stat(stream, step, 0, products))
         weights = gl.exp2(lowered + _minus_stat(stream, step, 1, products))
     elif config.adds_lse:
-        weights = gl.exp2(scores.tile * scores.factor)
+        # A plain product would be shared with the other branch, and so come before the exponentials, not between them.
+        weights = gl.exp2(gl.fma(scores.tile, scores.factor, 0.0))
     else:
         weights = gl.exp2(gl.fma(scores.tile, scores.factor, _minus_stat(stream, step, 0, products)))
     return weights, scores.slope

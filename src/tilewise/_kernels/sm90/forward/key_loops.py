@@ -13,7 +13,18 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from tilewise._kernels.gluon import ptx, softmax
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
-from tilewise._kernels.gluon.rings import Ring, acquire, await_full, held, moved, release
+from tilewise._kernels.gluon.rings import (
+    Ring,
+    acquire,
+    as_matrix,
+    await_full,
+    await_full_if,
+    current,
+    held,
+    moved,
+    release,
+    release_if,
+)
 from tilewise._kernels.gluon.scoring import Fetched, Rows, Scores, fetch, finished, hide_unseen, score_block, where_kept
 from tilewise._kernels.gluon.softmax import Softmax
 from tilewise._kernels.gluon.staged_bias import StagedBias, staged_rows
@@ -83,7 +94,7 @@ def attend(
         if config.overlap:
             attended = _attend_overlapped(own, share.walk, fresh, rings, out, rule, GROUP, config)
         else:
-            attended = _attend_plainly(own, share.walk, fresh, rings, out, rule, config)
+            attended = _attend_plainly(own, share.walk, fresh, rings, out, rule, GROUP, config)
     elif share.loaded > 0:
         await_full(queries)
         _release_queries(queries, config)
@@ -106,15 +117,24 @@ def _unmasked_run(walk: Walk, rows: Rows, fresh: gl.tensor, config: gl.constexpr
 
 @gluon.jit
 def _attend_plainly(
-    queries: Queries, walk: Walk, fresh: gl.tensor, rings: KeyRings, out: gl.tuple, rule: Rule, config: gl.constexpr
+    queries: Queries,
+    walk: Walk,
+    fresh: gl.tensor,
+    rings: KeyRings,
+    out: gl.tuple,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
 ) -> Attended:
+    """A barrier takes 50 to 100 cycles even when it has passed, so they all stand where the products hide them."""
+    # With no branch between them, conversions fill the gaps of the exponentials. float16 weights would overflow.
+    CATCHES_UP_LATE: gl.constexpr = rings.v.slots.dtype == gl.bfloat16
     cursor, unmasked = cursor_at(walk, walk.stop - 1), _unmasked_run(walk, queries.rows, fresh, config)
     row_max, lane_sums = softmax.before_any_block(_blank_scores(queries, config.keys))
-    products = warpgroup_mma_wait(0, deps=[_start_scores(queries.tile, acquire(rings.k), config)])
+    products = _await_scores(_start_scores(queries.tile, acquire(rings.k), config), rings, block_count(walk) > 1)
     for step in range(block_count(walk)):
         cursor, block = step_down(cursor)
         fetched = fetch(rule, queries.rows, block, (), products, config)
-        release(rings.k)
         scores = score_block(products, fetched, rule, queries.rows, block.masked, config)
         tile, factor = scores.tile, scores.factor
         if not config.optimistic or (block.place >= unmasked[1]) | (block.place < unmasked[0]):
@@ -123,25 +143,48 @@ def _attend_plainly(
             if step > 0:
                 out = scaled_output(out, lowered)
         state, added = softmax.optimistic_step(tile, factor, row_max, lane_sums)
-        if softmax.came_out_large(added):
+        state = _dropped(state, queries.rows, block, rule, config)
+        if not CATCHES_UP_LATE and softmax.came_out_large(added):
             state, correction = softmax.catch_up(state, added)
             out = scaled_output(out, correction)
-        row_max, lane_sums = state.row_max, state.lane_sums
+        weights = as_operand(state.weights, out[0], rings.v.slots.dtype)
 
-        weights = _dropped(state, queries.rows, block, rule, config).weights
-        pending_out = start_output(as_operand(weights, out[0], rings.v.slots.dtype), acquire(rings.v), out)
+        take_baton(GROUP, config)
+        pending_out = start_output(weights, as_matrix(current(rings.v)), out)
+        pass_baton(GROUP, config)
         following = both_moved(rings, 1)
         if block.place > walk.start:
-            products = warpgroup_mma_wait(0, deps=[_start_scores(queries.tile, acquire(following.k), config)])
+            pending = _start_scores(queries.tile, as_matrix(current(following.k)), config)
+            _release_behind(rings, step)
+            products = _await_scores(pending, following, block.place > walk.start + 1)
         else:
+            _release_behind(rings, step)
             # Never read. Any other value would need registers of its own.
             products = state.weights
         out = finish_output(pending_out)
-        release(rings.v)
-        rings = following
+        if CATCHES_UP_LATE and softmax.came_out_large(added):
+            state, correction = softmax.catch_up(state, added)
+            state, out = softmax.spoilt_by_overflow(state, out[0]), scaled_output(out, correction)
+        row_max, lane_sums, rings = state.row_max, state.lane_sums, following
+    release(moved(rings.v, -1))
     _release_queries(queries.ring, config)
     out, row_max, row_sum = with_rows_like(out, row_max, gl.sum(lane_sums, 1))
     return Attended(out, row_max, row_sum, unmasked[1] > unmasked[0])
+
+
+@gluon.jit
+def _await_scores(pending: gl.base_value, rings: KeyRings, more_follow: gl.tensor) -> gl.tensor:
+    """And meanwhile the same block's values, and the next one's keys."""
+    await_full(rings.v)
+    await_full_if(moved(rings.k, 1), more_follow)
+    return warpgroup_mma_wait(0, deps=[pending])
+
+
+@gluon.jit
+def _release_behind(rings: KeyRings, step: gl.tensor) -> None:
+    """This block's keys, and the values of the block before."""
+    release(rings.k)
+    release_if(moved(rings.v, -1), step > 0)
 
 
 @gluon.jit

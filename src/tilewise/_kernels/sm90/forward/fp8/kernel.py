@@ -9,17 +9,17 @@ from tilewise._kernels.gluon.descriptors import Port
 from tilewise._kernels.gluon.fragments import per_row, row_numbers
 from tilewise._kernels.gluon.key_source import KeyRings, KeySource
 from tilewise._kernels.gluon.mailbox import Work
-from tilewise._kernels.gluon.rings import as_matrix, await_full, moved, new_ring, release, tile_buffers, tile_ring
+from tilewise._kernels.gluon.rings import await_full, moved, new_ring, release, tile_buffers, tile_ring
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.schedule import Schedule
 from tilewise._kernels.shared.sequences import Pages
 from tilewise._kernels.shared.statistics import Stats, row_index, store_stats
-from tilewise._kernels.shared.versions import reinterpret
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
-from tilewise._kernels.sm90.forward.fp8.key_loop import Room, Totals, attend, before_any_block
+from tilewise._kernels.sm90.forward.fp8.bank import banks_in
+from tilewise._kernels.sm90.forward.fp8.key_loop import Totals, attend, before_any_block
 from tilewise._kernels.sm90.forward.fp8.transposing import transpose_values, with_columns_in_order
 from tilewise._kernels.sm90.forward.fp8.weights import LEVEL_IN_SUMS, LEVEL_WEIGHT
 from tilewise._kernels.sm90.forward.results import Results, store_output
@@ -59,7 +59,8 @@ def fp8_kernel(
     source = KeySource(Port(k, slides[1]), Port(v, slides[2]), pages)
     loading = Feeds(letters, queries, None, source, KeyRings(keys, loaded), None, None)
     feeds = Feeds(letters, queries, None, source, KeyRings(keys, values), None, None)
-    results = Results(Port(out, slides[3]), tile_buffers(out, config.groups, ROWS, config.v_width), out_view, stats)
+    staging = tile_buffers(out, config.groups * (2 if config.wide_bank else 1), ROWS, config.v_width)
+    results = Results(Port(out, slides[3]), staging, out_view, stats)
     fence_async_shared()
     if config.loaded_slots:
         gl.warp_specialize(
@@ -105,21 +106,20 @@ def _worker(
     config: gl.constexpr,
 ) -> None:
     letters, queries, rings = feeds.mailbox, moved(feeds.q.ring, GROUP), feeds.rings
-    # A sum that is not yet divided would overflow float16.
-    banks = reinterpret(results.staging, gl.bfloat16, results.staging.shape, results.port.descriptor.layout)
+    bank = banks_in(results.staging, config).index(GROUP)
     if GROUP == config.groups - 1:
         pass_baton(GROUP, config)
     while mailbox.await_request(letters) != mailbox.DONE:
         share = share_of(work, mailbox.read_letter(letters, work), rule, GROUP, config)
         release(letters)
-        own_rings, room = pass_over_first(rings, share, GROUP, config), Room(queries, as_matrix(banks.index(GROUP)))
-        row_max, totals = before_any_block(config)
+        own_rings = pass_over_first(rings, share, GROUP, config)
+        level, totals = before_any_block(config)
         if block_count(share.walk) > 0:
-            row_max, totals = attend(share.walk, share.rows, own_rings, room, rule, GROUP, config)
+            level, totals = attend(share.walk, share.rows, queries, own_rings, bank, rule, GROUP, config)
         elif share.loaded > 0:
             await_full(queries)
             release(queries)
-        _finish(row_max, totals, share, results, work.shape, rule, GROUP, config)
+        _finish(level, totals, share, results, work.shape, rule, GROUP, config)
 
         queries = moved(queries, gl.where(share.loaded > 0, config.groups, 0))
         rings, letters = pass_over_rest(rings, share, GROUP, config), moved(letters, 1)
@@ -130,7 +130,7 @@ def _worker(
 
 @gluon.jit
 def _finish(
-    row_max: gl.tensor,
+    level: gl.tensor,
     totals: Totals,
     share: Share,
     results: Results,
@@ -143,18 +143,19 @@ def _finish(
     rows, out = share.rows, totals.out
     positions = rows.first + row_numbers(out)
     wanted = (positions >= 0) & (positions < rows.span.q_length)
-    row_max = gl.convert_layout(row_max, positions.type.layout, assert_trivial=True)
-    divisor = _row_sums(totals.rounded_sums, row_max) * (1 / LEVEL_IN_SUMS)
-    factors = softmax.finish_rows(row_max, divisor, rule, rows.sequence, rows.head)[0]
+    level = gl.convert_layout(level, positions.type.layout, assert_trivial=True)
+    divisor = _row_sums(totals.rounded_sums, level) * (1 / LEVEL_IN_SUMS)
+    factors = softmax.finish_rows(level, divisor, rule, rows.sequence, rows.head)[0]
     factors *= scaled_by(1 / LEVEL_WEIGHT, rule.v_scale, rows.sequence, rows.kv_head, 0)
     out = (out * per_row(factors, out)).to(results.staging.dtype)
     if config.loaded_slots:
         out = with_columns_in_order(out)
-    store_output((out,), results, rows, wanted, block_count(share.walk) > 0, GROUP, config)
+    stage = GROUP * (2 if config.wide_bank else 1)
+    store_output((out,), results, rows, wanted, block_count(share.walk) > 0, stage, config)
     if config.sums_exact:
-        row_sum = _row_sums(totals.exact_sums, row_max)
-        _, row_max, row_sum = softmax.finish_rows(row_max, row_sum, rule, rows.sequence, rows.head)
-        store_stats(results.stats, row_index(shape, rows.span, rows.head, positions), wanted, row_max, row_sum)
+        row_sum = _row_sums(totals.exact_sums, level)
+        _, level, row_sum = softmax.finish_rows(level, row_sum, rule, rows.sequence, rows.head)
+        store_stats(results.stats, row_index(shape, rows.span, rows.head, positions), wanted, level, row_sum)
 
 
 @gluon.jit

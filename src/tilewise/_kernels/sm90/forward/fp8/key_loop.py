@@ -1,4 +1,9 @@
-"""One warpgroup's loop over the key blocks of a tile. Each step makes one block's scores and the last one's output."""
+"""One warpgroup's loop over the key blocks of a tile.
+
+A step's two products run in series, and the other warpgroups fill the gaps. Each warpgroup has its own copy of the loop,
+and three copies that do not fit the instruction cache together are a third slower. So no step is peeled off, and the
+rare branches are short. Barriers stand where a product hides them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,22 +14,26 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from tilewise._kernels.gluon import ptx, softmax
 from tilewise._kernels.gluon.fragments import per_row
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
-from tilewise._kernels.gluon.rings import Ring, acquire, held, release
+from tilewise._kernels.gluon.rings import (
+    Ring,
+    acquire,
+    as_matrix,
+    await_full,
+    await_full_if,
+    current,
+    held,
+    moved,
+    release,
+    release_if,
+)
 from tilewise._kernels.gluon.scoring import Fetched, Rows
 from tilewise._kernels.shared.rule import Rule, scaled_by
-from tilewise._kernels.shared.walks import Block, Cursor, Walk, block_count, cursor_at, step_down
+from tilewise._kernels.shared.walks import Block, Walk, block_count, cursor_at, step_down
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
-from tilewise._kernels.sm90.forward.fp8.bank import deposit, open_bank, with_balance
+from tilewise._kernels.sm90.forward.fp8 import weights
+from tilewise._kernels.sm90.forward.fp8.bank import deposit, keeps_remainder, open_bank, with_balance
 from tilewise._kernels.sm90.forward.fp8.queries import quantize_queries
-from tilewise._kernels.sm90.forward.fp8.weights import Coded, Level, encode, encode_carefully, exact_sums_of, weights_of
 from tilewise._kernels.sm90.products import blank, start_scores
-
-
-class Room(NamedTuple):
-    """A warpgroup's shared memory besides the keys and values."""
-
-    queries: Ring
-    bank: Any
 
 
 class Totals(NamedTuple):
@@ -35,186 +44,87 @@ class Totals(NamedTuple):
     rounded_sums: Any
 
 
-class Progress(NamedTuple):
-    """`rings` are at the last block that was scored, whose codes or weights are `waiting` for their product."""
-
-    cursor: Cursor
-    rings: KeyRings
-    level: Level
-    waiting: Any
-    totals: Totals
-
-
 @gluon.jit
 def before_any_block(config: gl.constexpr) -> tuple:
-    row_max, lane_sums = softmax.before_any_block(blank(config.keys, 8))
-    return row_max, Totals(blank(config.v_width, 8), lane_sums, lane_sums)
+    level, lane_sums = softmax.before_any_block(blank(config.keys, 8))
+    return level, Totals(blank(config.v_width, 8), lane_sums, lane_sums)
 
 
 @gluon.jit
 def attend(
-    walk: Walk, rows: Rows, rings: KeyRings, room: Room, rule: Rule, GROUP: gl.constexpr, config: gl.constexpr
+    walk: Walk,
+    rows: Rows,
+    queries: Ring,
+    rings: KeyRings,
+    bank: gl.shared_memory_descriptor,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
 ) -> tuple:
-    """Each row's maximum and its totals, for a walk of at least one block."""
+    """Each row's level and its totals, for a walk of at least one block."""
     BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
-    banked_max, totals = before_any_block(config)
+    level, totals = before_any_block(config)
+    banked_level, cursor = level, cursor_at(walk, walk.stop - 1)
+    queries, rows = _ready_queries(queries, rows, rule, config)
+    await_full(rings.k)
+    for step in range(block_count(walk)):
+        cursor, block = step_down(cursor)
+        pending = start_scores(held(queries, step), as_matrix(current(rings.k)), config.qk_first, config.qk_rest)
+        fetched, starts_run = _fetch(rule, rows, block, config), (step & (BLOCKS_PER_RUN - 1)) == 0
+        if step > 0:
+            pass_baton(GROUP, config)
+        release_if(moved(rings.v, -1), step > 0)
+        if starts_run & (step > 0):
+            if step == BLOCKS_PER_RUN:
+                open_bank(bank, totals.out)
+            totals = _with_output(totals, deposit(bank, gl.exp2(banked_level - level), totals.out))
+            banked_level = level
+        value_tile = acquire(rings.v)
+
+        scores = weights.scaled_scores(warpgroup_mma_wait(0, deps=[pending]), fetched, rule, rows, level, config)
+        highest, base = weights.highest_by_lane(scores), level
+        if starts_run | weights.passes(highest, level):
+            level = weights.moved_level(level, highest, starts_run, totals.rounded_sums)
+            totals = _corrected(totals, gl.exp2(base - level))
+            scores, base = weights.made_moderate(scores, level)
+        out, exact_sums, rounded_sums = totals
+        if config.sums_exact:
+            exact_sums += weights.exact_sums_of(scores, base)
+        codes = weights.codes_of(scores, base)
+
+        operand = weights.as_weights(codes, out)
+        take_baton(GROUP, config)
+        goes_on = True if keeps_remainder(bank.dtype) else (step & (BLOCKS_PER_RUN - 1)) != 0
+        pending = warpgroup_mma(operand, value_tile.permute([1, 0]), out, use_acc=goes_on, is_async=True)
+        release(rings.k)
+        rings = both_moved(rings, 1)
+        rounded_sums += gl.convert_layout(weights.rounded_sums_of(codes), rounded_sums.type.layout, assert_trivial=True)
+        await_full_if(rings.k, block.place > walk.start)
+        totals = Totals(warpgroup_mma_wait(0, deps=[pending]), exact_sums, rounded_sums)
+    pass_baton(GROUP, config)
+    release(moved(rings.v, -1))
+    release(queries)
+    if block_count(walk) > BLOCKS_PER_RUN:
+        totals = _with_output(totals, with_balance(bank, gl.exp2(banked_level - level), totals.out))
+    return level, totals
+
+
+@gluon.jit
+def _ready_queries(queries: Ring, rows: Rows, rule: Rule, config: gl.constexpr) -> tuple:
+    """The queries in FP8, and the rows with every scale in their factor that all blocks share."""
     factor = rows.factor
     if not config.k_scale_by_block:
         factor = scaled_by(factor, rule.k_scale, rows.sequence, rows.kv_head, 0)
     if config.quantizes_queries:
-        queries, scales = quantize_queries(room.queries, config)
-        room, factor = Room(queries, room.bank), per_row(scales, blank(config.keys, 8)) * factor
-    rows = Rows(rows.sequence, rows.head, rows.kv_head, rows.span, rows.band, rows.first, factor)
-    cursor, block = step_down(cursor_at(walk, walk.stop - 1))
-    fetched = _fetch(rule, rows, block, config)
-    query_tile, key_tile = acquire(room.queries), acquire(rings.k)
-    take_baton(GROUP, config)
-    pending = start_scores(query_tile, key_tile, config.qk_first, config.qk_rest)
-    pass_baton(GROUP, config)
-    products = warpgroup_mma_wait(0, deps=[pending])
-    release(rings.k)
-    coded = encode_carefully(products, banked_max, fetched, rule, rows, config)
-    if config.order == "scores ahead":
-        waiting = coded.codes
+        queries, scales = quantize_queries(queries, config)
+        factor = per_row(scales, blank(config.keys, 8)) * factor
     else:
-        waiting, totals = _weigh(coded.codes, totals, config)
-
-    progress = Progress(cursor, rings, coded.level, waiting, totals)
-    for step in range(1, block_count(walk)):
-        may_sink = (step > 1) & ((step & (BLOCKS_PER_RUN - 1)) == 1)
-        if config.order == "banking":
-            progress, banked_max = _step_banking(progress, step, banked_max, rows, room, rule, GROUP, config)
-        elif config.order == "in series":
-            progress = _step_in_series(progress, may_sink, rows, room, rule, GROUP, config)
-        else:
-            progress = _step(progress, may_sink, rows, room, rule, GROUP, config)
-        if config.order != "banking" and (step & (BLOCKS_PER_RUN - 1)) == 0:
-            if step == BLOCKS_PER_RUN:
-                open_bank(room.bank, progress.totals.out)
-            progress, banked_max = _end_run(progress, room.bank, banked_max), progress.level.score
-    release(room.queries)
-
-    row_max, totals, values = progress.level.score, progress.totals, progress.rings.v
-    if config.order == "scores ahead":
-        weights, totals = _weigh(progress.waiting, totals, config)
-    else:
-        weights = progress.waiting
-    totals = _finish_output(_start_output(weights, acquire(values), totals), totals)
-    release(values)
-    if block_count(walk) > BLOCKS_PER_RUN:
-        totals = _with_output(totals, with_balance(room.bank, gl.exp2(banked_max - row_max), totals.out))
-    return row_max, totals
-
-
-@gluon.jit
-def _step(
-    progress: Progress,
-    may_sink: gl.tensor,
-    rows: Rows,
-    room: Room,
-    rule: Rule,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
-) -> Progress:
-    following, totals = both_moved(progress.rings, 1), progress.totals
-    keys, values = following.k, progress.rings.v
-    cursor, block = step_down(progress.cursor)
-    fetched = _fetch(rule, rows, block, config)
-    key_tile, value_tile = acquire(keys), acquire(values)
-    take_baton(GROUP, config)
-    pending_products = start_scores(held(room.queries, block.place), key_tile, config.qk_first, config.qk_rest)
-    if config.order == "together":
-        weights = progress.waiting
-    else:
-        # Otherwise ptxas holds most of the scores back until the weights are done.
-        ptx.keep_branch()
-        weights, totals = _weigh(progress.waiting, totals, config)
-    pending_output = _start_output(weights, value_tile, totals)
-    pass_baton(GROUP, config)
-    products = warpgroup_mma_wait(1, deps=[pending_products])
-    release(keys)
-    coded = encode(products, progress.level, may_sink, totals.rounded_sums, fetched, rule, rows, config)
-    totals = _finish_output(pending_output, totals)
-    release(values)
-    if coded.moved:
-        totals = _corrected(totals, coded)
-    if config.order == "together":
-        waiting, totals = _weigh(coded.codes, totals, config)
-    else:
-        waiting = coded.codes
-    return Progress(cursor, following, coded.level, waiting, totals)
-
-
-@gluon.jit
-def _step_in_series(
-    progress: Progress,
-    may_sink: gl.tensor,
-    rows: Rows,
-    room: Room,
-    rule: Rule,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
-) -> Progress:
-    following, weights, totals = both_moved(progress.rings, 1), progress.waiting, progress.totals
-    keys, values = following.k, progress.rings.v
-    cursor, block = step_down(progress.cursor)
-    fetched = _fetch(rule, rows, block, config)
-    key_tile, value_tile = acquire(keys), acquire(values)
-    take_baton(GROUP, config)
-    pending_output = _start_output(weights, value_tile, totals)
-    totals = _finish_output(pending_output, totals)
-    pending_products = start_scores(held(room.queries, block.place), key_tile, config.qk_first, config.qk_rest)
-    pass_baton(GROUP, config)
-    release(values)
-    products = warpgroup_mma_wait(0, deps=[pending_products])
-    release(keys)
-    coded = encode(products, progress.level, may_sink, totals.rounded_sums, fetched, rule, rows, config)
-    if coded.moved:
-        totals = _corrected(totals, coded)
-    waiting, totals = _weigh(coded.codes, totals, config)
-    return Progress(cursor, following, coded.level, waiting, totals)
-
-
-@gluon.jit
-def _step_banking(
-    progress: Progress,
-    step: gl.tensor,
-    banked_max: gl.tensor,
-    rows: Rows,
-    room: Room,
-    rule: Rule,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
-) -> Progress:
-    BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
-    following, weights, totals = both_moved(progress.rings, 1), progress.waiting, progress.totals
-    keys, values = following.k, progress.rings.v
-    cursor, block = step_down(progress.cursor)
-    fetched = _fetch(rule, rows, block, config)
-    key_tile, value_tile = acquire(keys), acquire(values)
-    take_baton(GROUP, config)
-    totals = _finish_output(_start_output(weights, value_tile, totals), totals)
-    pending_products = start_scores(held(room.queries, block.place), key_tile, config.qk_first, config.qk_rest)
-    pass_baton(GROUP, config)
-    release(values)
-    ends_run = (step & (BLOCKS_PER_RUN - 1)) == 0
-    if ends_run:
-        if step == BLOCKS_PER_RUN:
-            open_bank(room.bank, totals.out)
-        totals = _with_output(totals, deposit(room.bank, gl.exp2(banked_max - progress.level.score), totals.out))
-        banked_max = progress.level.score
-    products = warpgroup_mma_wait(0, deps=[pending_products])
-    release(keys)
-    coded = encode(products, progress.level, ends_run, totals.rounded_sums, fetched, rule, rows, config)
-    if coded.moved:
-        totals = _corrected(totals, coded)
-    waiting, totals = _weigh(coded.codes, totals, config)
-    return Progress(cursor, following, coded.level, waiting, totals), banked_max
+        await_full(queries)
+    return queries, Rows(rows.sequence, rows.head, rows.kv_head, rows.span, rows.band, rows.first, factor)
 
 
 @gluon.jit
 def _fetch(rule: Rule, rows: Rows, block: Block, config: gl.constexpr) -> Fetched:
-    """Unless k has a scale for each block, that is part of the rows' factor."""
     factor = rows.factor
     if config.k_scale_by_block:
         factor = scaled_by(factor, rule.k_scale, rows.sequence, rows.kv_head, block.number * config.keys)
@@ -222,41 +132,13 @@ def _fetch(rule: Rule, rows: Rows, block: Block, config: gl.constexpr) -> Fetche
 
 
 @gluon.jit
-def _weigh(codes: gl.tensor, totals: Totals, config: gl.constexpr) -> tuple:
-    out, exact_sums, rounded_sums = totals
-    if config.sums_exact:
-        exact_sums += exact_sums_of(codes)
-    weights, added = weights_of(codes, out)
-    added = gl.convert_layout(added, rounded_sums.type.layout, assert_trivial=True)
-    return weights, Totals(out, exact_sums, rounded_sums + added)
-
-
-@gluon.jit
-def _start_output(weights: gl.tensor, value_tile: gl.shared_memory_descriptor, totals: Totals) -> gl.base_value:
-    return warpgroup_mma(ptx.unpack_e4m3(weights), value_tile.permute([1, 0]), totals.out, is_async=True)
-
-
-@gluon.jit
-def _finish_output(pending: gl.base_value, totals: Totals) -> Totals:
-    return _with_output(totals, warpgroup_mma_wait(0, deps=[pending]))
-
-
-@gluon.jit
-def _corrected(totals: Totals, coded: Coded) -> Totals:
-    ptx.keep_branch()
+def _corrected(totals: Totals, correction: gl.tensor) -> Totals:
     out, exact_sums, rounded_sums = totals
     return Totals(
-        out * per_row(coded.correction, out),
-        exact_sums * per_row(coded.correction, exact_sums),
-        rounded_sums * per_row(coded.correction, rounded_sums),
+        out * per_row(correction, out),
+        exact_sums * per_row(correction, exact_sums),
+        rounded_sums * per_row(correction, rounded_sums),
     )
-
-
-@gluon.jit
-def _end_run(progress: Progress, bank: gl.shared_memory_descriptor, banked_max: gl.tensor) -> Progress:
-    remainder = deposit(bank, gl.exp2(banked_max - progress.level.score), progress.totals.out)
-    totals = _with_output(progress.totals, remainder)
-    return Progress(progress.cursor, progress.rings, progress.level, progress.waiting, totals)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """Tile sizes of the kernel with both products in FP8."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tilewise._kernels.shared.integers import table_width
 from tilewise._kernels.shared.masks import MaskTraits, Patch
@@ -12,14 +12,12 @@ from tilewise._problem import FP8_DTYPES, SCALE_BLOCK, Problem, Tensors
 class Sizes(NamedTuple):
     """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
 
-    `order` is that of a step's products. They start "together"; or with the "scores ahead", which then run during the
-    exponentials and need registers for a second block; or "in series", which spares the weights' registers. With
-    `baton`, the warpgroups take turns to start them.
+    With `baton`, they take turns to start their products.
 
     With `loaded_slots` for v as it lies in memory, `transposing_warps` turn it over for two warpgroups. A product of
     256 columns leaves registers for 2 of them, and others for 4.
 
-    The output goes to the bank every `keys_per_run` keys, a power of two.
+    A `wide_bank` holds float32. The output goes to the bank every `keys_per_run` keys, a power of two.
     """
 
     groups: int
@@ -27,7 +25,7 @@ class Sizes(NamedTuple):
     key_slots: int
     value_slots: int
     query_slots: int
-    order: Literal["together", "scores ahead", "in series"]
+    wide_bank: bool
     baton: bool = False
     loaded_slots: int = 0
     transposing_warps: int = 4
@@ -43,16 +41,16 @@ class Sizes(NamedTuple):
         return REGISTERS[self.groups + (self.transposing_warps // 4 if self.loaded_slots else 0)]
 
 
-# By the larger padded head dim. Started together, the products spill at 256, and on Triton 3.9 at 64.
+# By the larger padded head dim.
 SIZES = {
-    64: Sizes(3, 128, 4, 4, 2, "in series"),
-    128: Sizes(2, 128, 4, 4, 2, "scores ahead"),
-    256: Sizes(2, 128, 2, 2, 1, "in series"),
+    64: Sizes(3, 128, 4, 4, 2, wide_bank=True),
+    128: Sizes(3, 128, 3, 3, 1, wide_bank=True),
+    256: Sizes(2, 128, 2, 2, 1, wide_bank=False, baton=True),
 }
 CACHED_SIZES = {
-    64: Sizes(2, 128, 4, 3, 2, "scores ahead", loaded_slots=3),
-    128: Sizes(2, 128, 3, 2, 2, "together", loaded_slots=3),
-    256: Sizes(2, 64, 2, 2, 1, "together", loaded_slots=2, transposing_warps=2),
+    64: Sizes(2, 128, 4, 3, 2, wide_bank=True, loaded_slots=3),
+    128: Sizes(2, 128, 3, 2, 1, wide_bank=True, loaded_slots=3),
+    256: Sizes(2, 64, 2, 2, 1, wide_bank=False, loaded_slots=2, transposing_warps=2),
 }
 
 
@@ -60,7 +58,7 @@ CACHED_SIZES = {
 class Fp8Config(QueryConfig):
     """`sums_exact` keeps the sums of the weights before rounding, which the log-sum-exp needs."""
 
-    order: str
+    wide_bank: bool
     loaded_slots: int
     transposing_warps: int
     quantizes_queries: bool
@@ -82,7 +80,7 @@ def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTrai
     return Fp8Config(
         **fields,
         **sizes._asdict(),
-        overlap=True,
+        overlap=False,
         page_size=problem.page_size or 0,
         quantizes_queries=tensors.q.dtype not in FP8_DTYPES,
         sums_exact=problem.stat_planes > 0,
