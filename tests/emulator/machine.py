@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.emulator import narrow
 from tests.emulator.values import KERNEL_TYPES, NUMPY_TYPES, Pointer, Value, raw
 
 _SWIZZLE_BYTES = 128
@@ -23,16 +24,20 @@ class Shared:
         self.storage, self.positions, self._barriers = storage, positions, barriers
 
     @classmethod
-    def allocate(cls, dtype, shape, layout):
-        storage = np.full(np.prod(shape), np.nan if dtype.is_floating() else -99, NUMPY_TYPES[dtype])
-        return cls(storage, None, {}).reinterpret(dtype, shape, layout)
+    def allocate(cls, dtype, shape, layout, value=None):
+        storage = narrow.converted(np.full(np.prod(shape), np.nan if dtype.is_floating() else -99), NUMPY_TYPES[dtype])
+        made = cls(storage, None, {}).reinterpret(dtype, shape, layout)
+        if value is not None:
+            made.store(value)
+        return made
 
     def reinterpret(self, dtype, shape, layout):
         """A swizzled tile lies in memory as strips of columns, one after another."""
-        positions, strip = np.arange(len(self.storage)), _SWIZZLE_BYTES // self.storage.itemsize
+        storage = self.storage.view(NUMPY_TYPES[dtype])
+        positions, strip = np.arange(len(storage)), _SWIZZLE_BYTES // storage.itemsize
         if layout == "swizzled" and shape[-1] > strip:
             positions = positions.reshape(-1, shape[-1] // strip, shape[-2], strip).swapaxes(1, 2)
-        return self._view(positions.reshape(shape))
+        return Shared(storage, positions.reshape(shape), self._barriers)
 
     def _view(self, positions):
         return Shared(self.storage, positions, self._barriers)
@@ -84,8 +89,8 @@ class Barrier:
 class TensorMap:
     layout = "swizzled"
 
-    def __init__(self, descriptor):
-        geometry, self.pointer = descriptor.geometry, Pointer.to_tensor(descriptor.base)
+    def __init__(self, descriptor, keep_narrow=False):
+        geometry, self.pointer = descriptor.geometry, Pointer.to_tensor(descriptor.base, keep_narrow)
         self.shape, self.strides, self.block_shape = geometry.shape, geometry.strides, geometry.block_shape
         self.dtype = self.pointer.dtype.element_ty
         self.block_type = SimpleNamespace(nbytes=int(np.prod(self.block_shape)) * self.pointer.elements.itemsize)
@@ -132,7 +137,7 @@ class Program:
     def __init__(self, index, count, generator):
         self.index, self.count, self._generator = index, count, generator
         self._alive, self._failure, self._ended = [], None, threading.Semaphore(0)
-        self.running, self._signals = None, set()
+        self.running, self._signals, self._events = None, set(), 0
 
     def specialize(self, functions_and_arguments):
         # Uneven weights let one partition run as far ahead as the barriers allow.
@@ -153,6 +158,7 @@ class Program:
             in_flight = partition.products or partition.stores or any(partition.copy_groups)
             assert not in_flight, "a partition ended with work in flight"
             self._alive.remove(partition)
+            self._events += 1
             self._pass_turn()
         except BaseException as error:
             self._failure = error
@@ -168,6 +174,15 @@ class Program:
         self.running.turn.release()
 
     def pause(self, until=lambda: True):
+        self._events += 1
+        self._sleep(until)
+
+    def nap(self):
+        """It lasts until another partition has done something, so that polling in vain is a deadlock."""
+        seen = self._events
+        self._sleep(lambda: self._events != seen)
+
+    def _sleep(self, until):
         partition = self.running
         partition.can_run = until
         self._pass_turn()
@@ -229,7 +244,7 @@ class Program:
 
         def accumulate(a, b):
             start = accumulator.result if isinstance(accumulator, Reading) else accumulator
-            return Value(a.astype(np.float32) @ b.astype(np.float32)) + (start if use_acc else 0)
+            return Value(narrow.product_plus(a, b, raw(start) if use_acc else 0))
 
         product = Reading([a, b], accumulate)
         self.running.products.append(product)

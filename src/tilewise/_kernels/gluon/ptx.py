@@ -47,6 +47,36 @@ def finish_tma_stores() -> None:
 
 
 @gluon.jit
+def land_tma_stores() -> None:
+    """The same without the fence, which covers shared memory too."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def fence_for_tma() -> None:
+    """Orders this thread's accesses to global memory with those of TMA. Gluon's fence covers only shared memory."""
+    gl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def has_reached(count: gl.tensor, goal: gl.tensor) -> gl.tensor:
+    """Polls a count that other programs release. It acquires only at the goal, since that empties the L1 cache."""
+    PTX: gl.constexpr = """{
+        .reg .pred reached;
+        ld.relaxed.gpu.global.s32 $0, [$1];
+        setp.ge.s32 reached, $0, $2;
+        @reached ld.acquire.gpu.global.s32 $0, [$1];
+    }"""
+    return uniform(gl.inline_asm_elementwise(PTX, "=&r,l,r", [count, goal], gl.int32, False, 1)) >= goal
+
+
+@gluon.jit
+def nap() -> None:
+    """Keeps a warp that polls out of the others' way."""
+    gl.inline_asm_elementwise("nanosleep.u32 1000;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def tanh(x: gl.tensor) -> gl.tensor:
     """The hardware's one-instruction tanh, good to 11 bits, which Gluon does not offer."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
@@ -84,6 +114,58 @@ def pin_index(x: gl.tensor) -> gl.tensor:
 def pin_pairs(x: gl.tensor) -> gl.tensor:
     """Likewise for 16 bits."""
     return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)
+
+
+@gluon.jit
+def round_codes(x: gl.tensor) -> gl.tensor:
+    """The bits of x as a float16, or 0 if it is negative, in one instruction for two."""
+    return gl.inline_asm_elementwise("cvt.rn.relu.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.int16, True, 2)
+
+
+@gluon.jit
+def low_bytes(x: gl.tensor) -> gl.tensor:
+    """Of 16-bit integers, as e4m3, in one instruction for four."""
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x6420;", "=r,r,r", [x], gl.float8e4nv, False, 4)
+
+
+@gluon.jit
+def codes_as_float16(x: gl.tensor) -> gl.tensor:
+    """Shifts two at once."""
+    return gl.inline_asm_elementwise("shl.b32 $0, $1, 7;", "=r,r", [x], gl.float16, True, 2)
+
+
+@gluon.jit
+def add_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Gluon adds float16 one at a time."""
+    return gl.inline_asm_elementwise("add.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float16, True, 2)
+
+
+@gluon.jit
+def split_bytes(x: gl.tensor) -> tuple:
+    """The low and the high bytes of 16-bit integers, in one instruction for four."""
+    PTX: gl.constexpr = "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;"
+    return gl.inline_asm_elementwise(PTX, "=&r,=r,r,r", [x], (gl.int8, gl.int8), True, 4)
+
+
+@gluon.jit
+def split_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> tuple:
+    """a b + c for a in bfloat16, as the nearest bfloat16 and the float32 rest. Triton unpacks and repacks each half."""
+    PTX: gl.constexpr = """{
+        .reg .b32 low, high;
+        shl.b32 low, $3, 16; and.b32 high, $3, 0xffff0000;
+        fma.rn.f32 low, low, $4, $6; fma.rn.f32 high, high, $5, $7;
+        cvt.rn.bf16x2.f32 $0, high, low;
+        shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;
+        sub.f32 $1, low, $1; sub.f32 $2, high, $2;
+    }"""
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,r,r,r,r,r", [a, b, c], (gl.bfloat16, gl.float32), False, 2)
+
+
+@gluon.jit
+def keep_branch() -> None:
+    """A loop that runs once. ptxas moves no work across it, and cannot predicate a rare branch that holds it."""
+    PTX: gl.constexpr = "{.reg .pred none; AGAIN: activemask.b32 $0; setp.eq.b32 none, $0, 0; @none bra.uni AGAIN;}"
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

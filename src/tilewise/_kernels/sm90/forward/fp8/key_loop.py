@@ -1,0 +1,146 @@
+"""One warpgroup's loop over the key blocks of a tile.
+
+A step's two products run in series, and the other warpgroups fill the gaps. Each warpgroup has its own copy of the loop,
+and three copies that do not fit the instruction cache together are a third slower. So no step is peeled off, and the
+rare branches are short. Barriers stand where a product hides them.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from tilewise._kernels.gluon import ptx, softmax
+from tilewise._kernels.gluon.fragments import per_row
+from tilewise._kernels.gluon.key_source import KeyRings, both_moved
+from tilewise._kernels.gluon.rings import (
+    Ring,
+    acquire,
+    as_matrix,
+    await_full,
+    await_full_if,
+    current,
+    held,
+    moved,
+    release,
+    release_if,
+)
+from tilewise._kernels.gluon.scoring import Fetched, Rows
+from tilewise._kernels.shared.rule import Rule, scaled_by
+from tilewise._kernels.shared.walks import Block, Walk, block_count, cursor_at, step_down
+from tilewise._kernels.sm90.baton import pass_baton, take_baton
+from tilewise._kernels.sm90.forward.fp8 import weights
+from tilewise._kernels.sm90.forward.fp8.bank import deposit, keeps_remainder, open_bank, with_balance
+from tilewise._kernels.sm90.forward.fp8.queries import quantize_queries
+from tilewise._kernels.sm90.products import blank, start_scores
+
+
+class Totals(NamedTuple):
+    """The output, and each lane's share of the sums of the weights, before and after their rounding."""
+
+    out: Any
+    exact_sums: Any
+    rounded_sums: Any
+
+
+@gluon.jit
+def before_any_block(config: gl.constexpr) -> tuple:
+    level, lane_sums = softmax.before_any_block(blank(config.keys, 8))
+    return level, Totals(blank(config.v_width, 8), lane_sums, lane_sums)
+
+
+@gluon.jit
+def attend(
+    walk: Walk,
+    rows: Rows,
+    queries: Ring,
+    rings: KeyRings,
+    bank: gl.shared_memory_descriptor,
+    rule: Rule,
+    GROUP: gl.constexpr,
+    config: gl.constexpr,
+) -> tuple:
+    """Each row's level and its totals, for a walk of at least one block."""
+    BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
+    level, totals = before_any_block(config)
+    banked_level, cursor = level, cursor_at(walk, walk.stop - 1)
+    queries, rows = _ready_queries(queries, rows, rule, config)
+    await_full(rings.k)
+    for step in range(block_count(walk)):
+        cursor, block = step_down(cursor)
+        pending = start_scores(held(queries, step), as_matrix(current(rings.k)), config.qk_first, config.qk_rest)
+        fetched, starts_run = _fetch(rule, rows, block, config), (step & (BLOCKS_PER_RUN - 1)) == 0
+        if step > 0:
+            pass_baton(GROUP, config)
+        release_if(moved(rings.v, -1), step > 0)
+        if starts_run & (step > 0):
+            if step == BLOCKS_PER_RUN:
+                open_bank(bank, totals.out)
+            totals = _with_output(totals, deposit(bank, gl.exp2(banked_level - level), totals.out))
+            banked_level = level
+        value_tile = acquire(rings.v)
+
+        scores = weights.scaled_scores(warpgroup_mma_wait(0, deps=[pending]), fetched, rule, rows, level, config)
+        highest, base = weights.highest_by_lane(scores), level
+        if starts_run | weights.passes(highest, level):
+            level = weights.moved_level(level, highest, starts_run, totals.rounded_sums)
+            totals = _corrected(totals, gl.exp2(base - level))
+            scores, base = weights.made_moderate(scores, level)
+        out, exact_sums, rounded_sums = totals
+        if config.sums_exact:
+            exact_sums += weights.exact_sums_of(scores, base)
+        codes = weights.codes_of(scores, base)
+
+        operand = weights.as_weights(codes, out)
+        take_baton(GROUP, config)
+        goes_on = True if keeps_remainder(bank.dtype) else (step & (BLOCKS_PER_RUN - 1)) != 0
+        pending = warpgroup_mma(operand, value_tile.permute([1, 0]), out, use_acc=goes_on, is_async=True)
+        release(rings.k)
+        rings = both_moved(rings, 1)
+        rounded_sums += gl.convert_layout(weights.rounded_sums_of(codes), rounded_sums.type.layout, assert_trivial=True)
+        await_full_if(rings.k, block.place > walk.start)
+        totals = Totals(warpgroup_mma_wait(0, deps=[pending]), exact_sums, rounded_sums)
+    pass_baton(GROUP, config)
+    release(moved(rings.v, -1))
+    release(queries)
+    if block_count(walk) > BLOCKS_PER_RUN:
+        totals = _with_output(totals, with_balance(bank, gl.exp2(banked_level - level), totals.out))
+    return level, totals
+
+
+@gluon.jit
+def _ready_queries(queries: Ring, rows: Rows, rule: Rule, config: gl.constexpr) -> tuple:
+    """The queries in FP8, and the rows with every scale in their factor that all blocks share."""
+    factor = rows.factor
+    if not config.k_scale_by_block:
+        factor = scaled_by(factor, rule.k_scale, rows.sequence, rows.kv_head, 0)
+    if config.quantizes_queries:
+        queries, scales = quantize_queries(queries, config)
+        factor = per_row(scales, blank(config.keys, 8)) * factor
+    else:
+        await_full(queries)
+    return queries, Rows(rows.sequence, rows.head, rows.kv_head, rows.span, rows.band, rows.first, factor)
+
+
+@gluon.jit
+def _fetch(rule: Rule, rows: Rows, block: Block, config: gl.constexpr) -> Fetched:
+    factor = rows.factor
+    if config.k_scale_by_block:
+        factor = scaled_by(factor, rule.k_scale, rows.sequence, rows.kv_head, block.number * config.keys)
+    return Fetched(block, factor, (), ())
+
+
+@gluon.jit
+def _corrected(totals: Totals, correction: gl.tensor) -> Totals:
+    out, exact_sums, rounded_sums = totals
+    return Totals(
+        out * per_row(correction, out),
+        exact_sums * per_row(correction, exact_sums),
+        rounded_sums * per_row(correction, rounded_sums),
+    )
+
+
+@gluon.jit
+def _with_output(totals: Totals, out: gl.tensor) -> Totals:
+    return Totals(out, totals.exact_sums, totals.rounded_sums)
