@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.backends import AUTOMATIC, Backend
 from tests.support.caches import check_cached, filled_cache, paged, rotary_tables
 from tests.support.fp8 import E4M3, E5M2
 from tests.support.memory import GuardBands, assert_same_bits
@@ -92,6 +93,24 @@ def test_score_options_together(backend, queries):
         alibi_slopes=torch.rand(3, 2, device=backend.device) / 4,
         sinks=backend.normal(2, dtype=torch.float32),
         splits=3,
+    )
+
+
+@pytest.mark.parametrize(("queries", "splits"), [(2, 2), (1, 18), (3, 2)], ids=["more rows", "more parts", "too many"])
+def test_parts_that_the_last_of_them_may_merge(queries, splits):
+    """It takes four rows of 16 parts at a time, and leaves more than two such rounds to a second kernel."""
+    backend = Backend("triton", AUTOMATIC.device)
+    lengths = [128 * splits - 5, 3]
+    q, caches = backend.normal(2, 3, queries, 64), _caches(backend, lengths, 128 * splits)
+    check_cached(backend, q, *caches, backend.indices(lengths), sinks=backend.normal(3), splits=splits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sequences", [1, 32, 33, 257])
+def test_batches_round_the_sizes_of_a_cohort(backend, sequences):
+    lengths = [900 >> index % 11 for index in range(sequences)]
+    check_cached(
+        backend, backend.normal(sequences, 2, 1, 64), *_caches(backend, lengths, 900), backend.indices(lengths)
     )
 
 

@@ -11,7 +11,7 @@ from tests.support.memory import assert_same_bits
 from tests.support.oracle import results_of
 from tilewise import _dispatch
 from tilewise._kernels.gluon import tickets
-from tilewise._kernels.shared import gpu, launch
+from tilewise._kernels.shared import counters, gpu, launch
 from tilewise._kernels.shared.replay import replaying
 from tilewise._kernels.shared.tape import Launcher
 
@@ -37,7 +37,7 @@ class Launches:
         patch.setattr(launch.Launch, "compile_for", lambda *arguments: None)
         patch.setattr(launch, "_ready_stream", lambda device: self.stream)
         patch.setattr(torch, "empty_strided", self._keeping(torch.empty_strided))
-        patch.setattr(tickets, "_unused_counter", self._keeping(tickets._unused_counter))
+        patch.setattr(counters, "_unused_counters", self._keeping(counters._unused_counters))
         patch.setattr(_dispatch, "_plans", {})
 
     def of(self, call, *tensors):

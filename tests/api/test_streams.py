@@ -10,6 +10,7 @@ from tests.support.graphs import captured
 from tests.support.memory import assert_same_bits
 from tests.support.oracle import results_of
 from tilewise import _dispatch
+from tilewise._kernels.shared import counters
 
 pytestmark = pytest.mark.gpu
 CALLS = pytest.mark.parametrize("call", ["dense", "packed", "decode", "chunk", "fp8"])
@@ -86,6 +87,17 @@ def test_two_graphs_replay_at_once(backend, call):
     torch.cuda.synchronize()
     for (_, results), expected in zip(graphs, wanted, strict=True):
         assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("call", ["dense", "decode"])
+def test_a_graph_clears_its_own_counters_once_none_are_spare(backend, call, monkeypatch):
+    step, _ = _step(backend, call)
+    wanted = step()
+    monkeypatch.setattr(counters, "_spare", {wanted["out"].device.index: wanted["out"][:0]})
+    graph, results = captured(step)
+    for _ in range(2):
+        graph.replay()
+        assert_same_bits(results, wanted)
 
 
 def _hold_back(streams):

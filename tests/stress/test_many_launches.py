@@ -51,6 +51,13 @@ def _ragged_steps(backend):
         yield functools.partial(results_of, backend.cached_attention, q, *pools, **cache)
 
 
+def _decoding_steps(backend):
+    """The last part to end merges them all. Two steps of one size take turns in the same memory for their parts."""
+    for _ in range(2):
+        q, k, v = backend.qkv(1, backend.size(100, 5000), heads=32, kv_heads=8, dim=128)
+        yield functools.partial(results_of, backend.cached_attention, q, k, v, cache_lengths=k.shape[2] - 9)
+
+
 def _latent_steps(backend):
     """With many pieces for each processor."""
     queries = backend.size(2, 600)
@@ -65,6 +72,7 @@ def _steps():
     backends = [AUTOMATIC, Backend("triton", CUDA)] if HAS_GPU else [AUTOMATIC]
     shapes = SHAPES if HAS_GPU else SHAPES[:2]
     steps = [step for backend in backends for shape in shapes for step in _dense_steps(backend, shape)]
+    steps += _decoding_steps(AUTOMATIC)
     return steps + [step for backend in backends for step in _ragged_steps(backend)] + [*_latent_steps(AUTOMATIC)]
 
 

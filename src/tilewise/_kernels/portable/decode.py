@@ -23,7 +23,7 @@ from tilewise._kernels.portable.parts import (
     plan_cut,
     walk_of_sequence,
 )
-from tilewise._kernels.portable.prefetch import can_prefetch, prefetch_part
+from tilewise._kernels.portable.prefetch import can_prefetch, prefetch_guess, prefetch_start
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
 from tilewise._kernels.portable.softmax import Extras, Running, attend, load_queries, load_second_queries
 from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
@@ -51,6 +51,7 @@ _ROWS_AT_ONCE = tl.constexpr(4)
 # Each round of merging waits for L2. With more than this many, a kernel that has a program for each row is faster.
 _MOST_ROUNDS = 2
 _ALONE = True
+_GUESS, _BULK, _SMALL = False, True, 32
 
 
 class Outputs(NamedTuple):
@@ -73,7 +74,8 @@ class Merging:
 
     cohort: int
     overlapped: bool
-    prefetches: bool
+    prefetches: int
+    bulk: bool
     keys: int
     v_dim: int
     v_width: int
@@ -98,11 +100,20 @@ def decode_summary(problem: Problem, tensors: Tensors) -> str:
 def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     """Takes the sequences of at most `few` queries."""
     config, options, masks, programs_per_processor = configure_decode(problem, tensors, few)
-    cohort = COHORT if problem.cached and problem.sequences > 1 else 1
+    cohort = (_SMALL if problem.sequences <= _SMALL else COHORT) if problem.cached and problem.sequences > 1 else 1
     overlapped = required_gpu(problem.device).capability >= 90
     at_once = min(4096 // config.v_width, 32), min(2048 // config.v_width, 16)
     prefetches = overlapped and not config.second_dim and can_prefetch(problem, tensors)
-    merging = Merging(cohort, overlapped, prefetches, config.keys, config.v_dim, config.v_width, *at_once)
+    merging = Merging(
+        cohort,
+        overlapped,
+        prefetches and (1 + (_GUESS and cohort == 1 and problem.sequences == 1)),
+        _BULK,
+        config.keys,
+        config.v_dim,
+        config.v_width,
+        *at_once,
+    )
     cut = plan_cut(problem, few, config.rows, config.keys, cohort, programs_per_processor)
     programs = triton.cdiv(problem.sequences, cohort) * cut.room * cut.units
     rows_per_part = min(config.rows, few * problem.group)
@@ -159,8 +170,8 @@ def decode_kernel(
     config: tl.constexpr,
     merging: tl.constexpr,
 ) -> None:
-    if merging.prefetches:
-        prefetch_part(source, shape, ragged, cut, merging.cohort, config)
+    if merging.prefetches == 2:
+        prefetch_guess(source, shape, ragged, cut, merging.bulk, config)
     if merging.overlapped:
         gdc_wait()
         gdc_launch_dependents()
@@ -171,6 +182,9 @@ def decode_kernel(
         return
 
     span, kv_head = span_of(ragged, shape, sequence), unit // cut.row_tiles
+    if merging.prefetches == 1:
+        walk_ahead = part_of_walk(walk_of_sequence(span, shape, config.keys), part, parts)
+        prefetch_start(source, span, kv_head, walk_ahead, cut.ahead, merging.bulk, config)
     lane = tl.arange(0, config.rows)
     packed_rows = unit % cut.row_tiles * config.rows + lane
     real = packed_rows < span.q_length * shape.group
