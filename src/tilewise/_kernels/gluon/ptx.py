@@ -73,7 +73,7 @@ def has_reached(count: gl.tensor, goal: gl.tensor) -> gl.tensor:
 @gluon.jit
 def nap() -> None:
     """Keeps a warp that polls out of the others' way."""
-    gl.inline_asm_elementwise("nanosleep.u32 1000;", "=r", [], gl.int32, False, 1)
+    gl.inline_asm_elementwise("nanosleep.u32 4000;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

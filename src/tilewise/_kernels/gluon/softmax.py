@@ -118,13 +118,6 @@ def catch_up(state: Softmax, added: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def spoilt_by_overflow(state: Softmax, out: gl.tensor) -> Softmax:
-    """For an output that was made before catching up. Where it is not finite, `went_wrong` will say so."""
-    zero_or_nan = gl.convert_layout(lane_sums_of(out * 0.0), state.lane_sums.type.layout, assert_trivial=True)
-    return Softmax(state.weights, state.row_max, state.lane_sums + zero_or_nan)
-
-
-@gluon.jit
 def finish_rows(row_max: gl.tensor, row_sum: gl.tensor, rule: Rule, sequence: gl.tensor, head: gl.tensor) -> tuple:
     """The factor that each row's output still needs, and its final maximum and sum."""
     sink = None if rule.sinks is None else in_base_2(rule.sinks, sequence, head)

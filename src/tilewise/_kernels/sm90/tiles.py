@@ -81,17 +81,21 @@ QUERY_SWEEP_WITH_BIAS = {64: QuerySizes(2, 128, 2, 2), 128: QuerySizes(2, 64, 3,
 
 
 class KeySizes(NamedTuple):
+    """With `baton`, the two warpgroups take turns to start the products of the gradients."""
+
     keys: int
     rows: int
     key_slots: int
+    baton: bool = False
 
     @property
     def patch(self) -> Patch:
         return Patch(self.keys, self.rows, by_keys=True)
 
 
-# At 128 a second slot for keys does not fit.
-KEY_SWEEP = {64: KeySizes(128, 128, 2), 128: KeySizes(128, 64, 1), 256: KeySizes(64, 64, 1)}
+# At 64 the baton gains 5%, by keeping the warpgroups' exponentials apart. At 128 it loses 1%, and a second slot for keys
+# does not fit.
+KEY_SWEEP = {64: KeySizes(128, 128, 2, baton=True), 128: KeySizes(128, 64, 1), 256: KeySizes(64, 64, 1)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,8 +141,10 @@ class KeyConfig(Config):
     keys: int
     rows: int
     key_slots: int
+    baton: bool
     adds_lse: bool
     adds_delta: bool
+    groups: int = 2
 
 
 def may_be_short(problem: Problem, tensors: Tensors) -> bool:

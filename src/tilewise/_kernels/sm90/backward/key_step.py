@@ -40,6 +40,7 @@ from tilewise._kernels.shared.walks import Block
 from tilewise._kernels.sm90.backward import addends, dq_exchange
 from tilewise._kernels.sm90.backward.dq_exchange import Exchange
 from tilewise._kernels.sm90.backward.key_loader import Stream
+from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_scores
 
 
@@ -106,6 +107,7 @@ def take_step(
 
     if MAKES_DV:
         weights = as_operand(weights * kept, dv, d_out.dtype)
+        take_baton(HALF, config)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
     if behind is not None and rule.dropout is not None:
         # Any earlier, what dropout keeps would spill around the wait.
@@ -114,6 +116,7 @@ def take_step(
     if MAKES_DK:
         queries = as_matrix(sweep.stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
         pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
+    pass_baton(HALF, config)
     release_if(sweep.held.v, step.ring.turn == sweep.last_turn)
     if given(sweep.exchange):
         _exchange(d_products, pending_dq, step, behind, sweep.exchange, rows, HALF)

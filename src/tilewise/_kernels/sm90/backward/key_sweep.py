@@ -47,6 +47,7 @@ from tilewise._kernels.sm90.backward.dq_exchange import Exchange
 from tilewise._kernels.sm90.backward.key_loader import Feeds, Stream, load_key_tiles
 from tilewise._kernels.sm90.backward.key_step import Step, Sweep, makes_dk, makes_dv, start_dq, take_step
 from tilewise._kernels.sm90.backward.key_tiles import Course, advance, course_of
+from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.products import ROWS, blank
 from tilewise._kernels.sm90.stores import store_rows
 
@@ -126,6 +127,8 @@ def _worker(
     work: Work, feeds: Feeds, dk_view: View, dv_view: View, rule: Rule, HALF: gl.constexpr, config: gl.constexpr
 ) -> None:
     letters, held, ring = feeds.mailbox, feeds.held, feeds.stream.ring
+    if HALF == 1:
+        pass_baton(HALF, config)
     while mailbox.await_request(letters) != mailbox.DONE:
         letter = mailbox.read_letter(letters, work)
         release(letters)
@@ -151,6 +154,8 @@ def _worker(
             _end_sweep(ring, course, sweep, HALF)
         held, ring = both_moved(held, (course.steps > 0).to(gl.int32)), moved(ring, course.steps)
         letters = moved(letters, 1)
+    if HALF == 0:
+        take_baton(HALF, config)
     tma.store_wait(0)
 
 

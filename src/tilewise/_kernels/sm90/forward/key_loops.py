@@ -94,7 +94,7 @@ def attend(
         if config.overlap:
             attended = _attend_overlapped(own, share.walk, fresh, rings, out, rule, GROUP, config)
         else:
-            attended = _attend_plainly(own, share.walk, fresh, rings, out, rule, GROUP, config)
+            attended = _attend_plainly(own, share.walk, fresh, rings, out, rule, config)
     elif share.loaded > 0:
         await_full(queries)
         _release_queries(queries, config)
@@ -117,18 +117,9 @@ def _unmasked_run(walk: Walk, rows: Rows, fresh: gl.tensor, config: gl.constexpr
 
 @gluon.jit
 def _attend_plainly(
-    queries: Queries,
-    walk: Walk,
-    fresh: gl.tensor,
-    rings: KeyRings,
-    out: gl.tuple,
-    rule: Rule,
-    GROUP: gl.constexpr,
-    config: gl.constexpr,
+    queries: Queries, walk: Walk, fresh: gl.tensor, rings: KeyRings, out: gl.tuple, rule: Rule, config: gl.constexpr
 ) -> Attended:
     """A barrier takes 50 to 100 cycles even when it has passed, so they all stand where the products hide them."""
-    # With no branch between them, conversions fill the gaps of the exponentials. float16 weights would overflow.
-    CATCHES_UP_LATE: gl.constexpr = rings.v.slots.dtype == gl.bfloat16
     cursor, unmasked = cursor_at(walk, walk.stop - 1), _unmasked_run(walk, queries.rows, fresh, config)
     row_max, lane_sums = softmax.before_any_block(_blank_scores(queries, config.keys))
     products = _await_scores(_start_scores(queries.tile, acquire(rings.k), config), rings, block_count(walk) > 1)
@@ -144,14 +135,12 @@ def _attend_plainly(
                 out = scaled_output(out, lowered)
         state, added = softmax.optimistic_step(tile, factor, row_max, lane_sums)
         state = _dropped(state, queries.rows, block, rule, config)
-        if not CATCHES_UP_LATE and softmax.came_out_large(added):
+        if softmax.came_out_large(added):
             state, correction = softmax.catch_up(state, added)
             out = scaled_output(out, correction)
         weights = as_operand(state.weights, out[0], rings.v.slots.dtype)
 
-        take_baton(GROUP, config)
         pending_out = start_output(weights, as_matrix(current(rings.v)), out)
-        pass_baton(GROUP, config)
         following = both_moved(rings, 1)
         if block.place > walk.start:
             pending = _start_scores(queries.tile, as_matrix(current(following.k)), config)
@@ -162,9 +151,6 @@ def _attend_plainly(
             # Never read. Any other value would need registers of its own.
             products = state.weights
         out = finish_output(pending_out)
-        if CATCHES_UP_LATE and softmax.came_out_large(added):
-            state, correction = softmax.catch_up(state, added)
-            state, out = softmax.spoilt_by_overflow(state, out[0]), scaled_output(out, correction)
         row_max, lane_sums, rings = state.row_max, state.lane_sums, following
     release(moved(rings.v, -1))
     _release_queries(queries.ring, config)

@@ -18,7 +18,7 @@ from tilewise._kernels.shared.versions import reinterpret, sync_partition
 from tilewise._kernels.sm90.products import ROWS, accumulator_layout
 
 # More columns at once would spill.
-_COLUMNS_AT_ONCE = gl.constexpr(32)
+_COLUMNS_AT_ONCE = gl.constexpr(128)
 
 
 @gluon.constexpr_function
@@ -37,27 +37,37 @@ def banks_in(staging: gl.shared_memory_descriptor, config: gl.constexpr) -> gl.s
 
 
 @gluon.jit
-def open_bank(bank: gl.shared_memory_descriptor, like: gl.tensor) -> None:
-    tma.store_wait(0)
-    sync_partition()
-    bank.store(_as_banked(gl.zeros_like(like), bank).to(bank.dtype))
+def deposit(bank: gl.shared_memory_descriptor, is_first: gl.tensor, factors: gl.tensor, out: gl.tensor) -> gl.tensor:
+    """The remainder, if the bank keeps one. `factors` bring what it held to the output's level."""
+    if is_first:
+        # The last tile's output may still be leaving through it.
+        tma.store_wait(0)
+        sync_partition()
+    if keeps_remainder(bank.dtype):
+        if is_first:
+            bank.store(gl.zeros_like(out).to(bank.dtype))
+        out = _split(bank, factors, out)
+    else:
+        total = shuffle_columns(out)
+        if not is_first:
+            total = gl.fma(bank.load(total.type.layout), per_row(factors, total), total)
+        bank.store(total)
+        # Never read. Any other value would need registers of its own.
+        out = _as_accumulator(unshuffle_columns(total))
+    return out
 
 
 @gluon.jit
-def deposit(bank: gl.shared_memory_descriptor, factors: gl.tensor, out: gl.tensor) -> gl.tensor:
-    """The remainder, if the bank keeps one. `factors` bring what it held to the output's level."""
+def _split(bank: gl.shared_memory_descriptor, factors: gl.tensor, out: gl.tensor) -> gl.tensor:
     if out.shape[1] > _COLUMNS_AT_ONCE:
         HALF: gl.constexpr = out.shape[1] // 2
         left, right = halves_of(out)
-        left = deposit(bank.slice(0, HALF, dim=1), factors, _as_accumulator(left))
-        right = deposit(bank.slice(HALF, HALF, dim=1), factors, _as_accumulator(right))
+        left = _split(bank.slice(0, HALF, dim=1), factors, _as_accumulator(left))
+        right = _split(bank.slice(HALF, HALF, dim=1), factors, _as_accumulator(right))
         out = _as_accumulator(gl.join(left, right).permute([0, 2, 1]).reshape(out.shape))
-    elif keeps_remainder(bank.dtype):
+    else:
         leading, out = ptx.split_fma(bank.load(out.type.layout), per_row(factors, out), out)
         bank.store(leading)
-    else:
-        banked = _as_banked(out, bank)
-        bank.store(gl.fma(bank.load(banked.type.layout), per_row(factors, banked), banked))
     return out
 
 

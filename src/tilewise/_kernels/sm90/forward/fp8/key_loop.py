@@ -28,10 +28,11 @@ from tilewise._kernels.gluon.rings import (
 )
 from tilewise._kernels.gluon.scoring import Fetched, Rows
 from tilewise._kernels.shared.rule import Rule, scaled_by
+from tilewise._kernels.shared.statistics import LOWEST
 from tilewise._kernels.shared.walks import Block, Walk, block_count, cursor_at, step_down
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.forward.fp8 import weights
-from tilewise._kernels.sm90.forward.fp8.bank import deposit, keeps_remainder, open_bank, with_balance
+from tilewise._kernels.sm90.forward.fp8.bank import deposit, keeps_remainder, with_balance
 from tilewise._kernels.sm90.forward.fp8.queries import quantize_queries
 from tilewise._kernels.sm90.products import blank, start_scores
 
@@ -64,27 +65,24 @@ def attend(
     """Each row's level and its totals, for a walk of at least one block."""
     BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
     level, totals = before_any_block(config)
-    banked_level, cursor = level, cursor_at(walk, walk.stop - 1)
+    # Triton would not carry a second name for the same tensor round the loop.
+    banked_level, cursor = gl.zeros_like(level) + LOWEST, cursor_at(walk, walk.stop - 1)
+    may_sink = gl.to_tensor(False)
     queries, rows = _ready_queries(queries, rows, rule, config)
     await_full(rings.k)
     for step in range(block_count(walk)):
         cursor, block = step_down(cursor)
         pending = start_scores(held(queries, step), as_matrix(current(rings.k)), config.qk_first, config.qk_rest)
-        fetched, starts_run = _fetch(rule, rows, block, config), (step & (BLOCKS_PER_RUN - 1)) == 0
+        fetched = _fetch(rule, rows, block, config)
         if step > 0:
             pass_baton(GROUP, config)
         release_if(moved(rings.v, -1), step > 0)
-        if starts_run & (step > 0):
-            if step == BLOCKS_PER_RUN:
-                open_bank(bank, totals.out)
-            totals = _with_output(totals, deposit(bank, gl.exp2(banked_level - level), totals.out))
-            banked_level = level
         value_tile = acquire(rings.v)
 
         scores = weights.scaled_scores(warpgroup_mma_wait(0, deps=[pending]), fetched, rule, rows, level, config)
         highest, base = weights.highest_by_lane(scores), level
-        if starts_run | weights.passes(highest, level):
-            level = weights.moved_level(level, highest, starts_run, totals.rounded_sums)
+        if may_sink | weights.passes(highest, level):
+            level = weights.moved_level(level, highest, may_sink, totals.rounded_sums)
             totals = _corrected(totals, gl.exp2(base - level))
             scores, base = weights.made_moderate(scores, level)
         out, exact_sums, rounded_sums = totals
@@ -100,7 +98,11 @@ def attend(
         rings = both_moved(rings, 1)
         rounded_sums += gl.convert_layout(weights.rounded_sums_of(codes), rounded_sums.type.layout, assert_trivial=True)
         await_full_if(rings.k, block.place > walk.start)
-        totals = Totals(warpgroup_mma_wait(0, deps=[pending]), exact_sums, rounded_sums)
+        out, may_sink = warpgroup_mma_wait(0, deps=[pending]), gl.to_tensor(False)
+        if ((step + 1) & (BLOCKS_PER_RUN - 1) == 0) & (block.place > walk.start):
+            out = deposit(bank, step < BLOCKS_PER_RUN, gl.exp2(banked_level - level), out)
+            banked_level, may_sink = level, weights.is_peaked(rounded_sums)
+        totals = Totals(out, exact_sums, rounded_sums)
     pass_baton(GROUP, config)
     release(moved(rings.v, -1))
     release(queries)

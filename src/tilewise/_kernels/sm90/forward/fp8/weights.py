@@ -32,6 +32,8 @@ _LEVEL_CODE = gl.constexpr((104 - 0.45) * _STEP)
 _HEADROOM = gl.constexpr(2.8)
 # A level sinks no further than to 2^-8 of the row's sum.
 _DEEPEST = gl.constexpr(8)
+# It stays while each of a row's four lanes has summed this many weights at the level.
+_PEAKED = gl.constexpr(4.0)
 
 
 class Scaled(NamedTuple):
@@ -64,6 +66,12 @@ def passes(highest: gl.tensor, level: gl.tensor) -> gl.tensor:
     """In any row of this warp. A huge level is looked at in every step."""
     limit = gl.where(gl.abs(level) < FUSED_LIMIT, level + _HEADROOM, -INFINITY)
     return ptx.any_in_warp(highest > per_row(limit, highest))
+
+
+@gluon.jit
+def is_peaked(lane_sums: gl.tensor) -> gl.tensor:
+    """Whether a few weights may hold most of the sum of any row of this warp."""
+    return ptx.any_in_warp(lane_sums < _PEAKED * LEVEL_IN_SUMS)
 
 
 @gluon.jit
