@@ -14,8 +14,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewise._kernels.portable.parts import (
-    COHORT,
     Cut,
+    cohort_of,
     count_parts,
     find_part,
     members_of_cohort,
@@ -23,7 +23,7 @@ from tilewise._kernels.portable.parts import (
     plan_cut,
     walk_of_sequence,
 )
-from tilewise._kernels.portable.prefetch import can_prefetch, prefetch_guess, prefetch_start
+from tilewise._kernels.portable.prefetch import can_prefetch, prefetch_first_block
 from tilewise._kernels.portable.scoring import Queries, without_masked_ends
 from tilewise._kernels.portable.softmax import Extras, Running, attend, load_queries, load_second_queries
 from tilewise._kernels.portable.tiles import MOST_DECODED, configure_decode
@@ -48,10 +48,10 @@ _MANY_KEYS = 4096
 # A row of a part is stored as its output, then its maximum and sum, padded to keep rows on 16 bytes.
 _EXTRA = tl.constexpr(4)
 _ROWS_AT_ONCE = tl.constexpr(4)
-# Each round of merging waits for L2. With more than this many, a kernel that has a program for each row is faster.
+# One program that merges waits for L2 in each round, while the merge kernel has a program for each row.
 _MOST_ROUNDS = 2
-_ALONE = True
-_GUESS, _BULK, _SMALL = False, True, 32
+# For one sequence, the merge kernel costs the host 5 µs and saves the GPU 0.6. Past this, the host is not waited for.
+_HOST_BOUND_BYTES = 48 << 20
 
 
 class Outputs(NamedTuple):
@@ -74,8 +74,7 @@ class Merging:
 
     cohort: int
     overlapped: bool
-    prefetches: int
-    bulk: bool
+    prefetches: bool
     keys: int
     v_dim: int
     v_width: int
@@ -100,34 +99,23 @@ def decode_summary(problem: Problem, tensors: Tensors) -> str:
 def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     """Takes the sequences of at most `few` queries."""
     config, options, masks, programs_per_processor = configure_decode(problem, tensors, few)
-    cohort = (_SMALL if problem.sequences <= _SMALL else COHORT) if problem.cached and problem.sequences > 1 else 1
-    overlapped = required_gpu(problem.device).capability >= 90
+    gpu, cohort = required_gpu(problem.device), cohort_of(problem)
+    overlapped = gpu.capability >= 90
+    prefetches = overlapped and programs_per_processor == 1 and not config.second_dim and can_prefetch(problem, tensors)
     at_once = min(4096 // config.v_width, 32), min(2048 // config.v_width, 16)
-    prefetches = overlapped and not config.second_dim and can_prefetch(problem, tensors)
-    merging = Merging(
-        cohort,
-        overlapped,
-        prefetches and (1 + (_GUESS and cohort == 1 and problem.sequences == 1)),
-        _BULK,
-        config.keys,
-        config.v_dim,
-        config.v_width,
-        *at_once,
-    )
+    merging = Merging(cohort, overlapped, prefetches, config.keys, config.v_dim, config.v_width, *at_once)
     cut = plan_cut(problem, few, config.rows, config.keys, cohort, programs_per_processor)
     programs = triton.cdiv(problem.sequences, cohort) * cut.room * cut.units
     rows_per_part = min(config.rows, few * problem.group)
     may_split = cut.room > min(cohort, problem.sequences)
     floats = programs * rows_per_part * (config.v_width + _EXTRA.value)
     new_partials = plan_buffer([floats], torch.float32, problem.device)
-    counted, counters = (
-        may_split and _last_part_merges(problem, cut, rows_per_part, merging),
-        problem.sequences * cut.units,
-    )
+    counted = may_split and _last_part_merges(problem, tensors, cut, rows_per_part, merging)
     uncounted = Arrivals(torch.empty(0, dtype=torch.int32, device=problem.device), 0)
 
-    decode = Launch(decode_kernel, problem.device, launch_pdl=overlapped, **options)
-    decode.alone = _ALONE and overlapped and programs <= required_gpu(problem.device).processors
+    # Beside a program of the call before, one would prefetch so early that L2 loses the block again.
+    alone = prefetches and counted and programs <= gpu.processors
+    decode = Launch(decode_kernel, problem.device, alone=alone, launch_pdl=overlapped, **options)
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
     q_strides, second = strides_of(tensors.q), plan_second_queries(problem, tensors)
     out_strides = strides_of(outline_of(tensors.q, problem.v_dim, problem.out_dtype))
@@ -140,7 +128,7 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
         outputs = Outputs(View(out, *out_strides), stats, partials, rows_per_part)
         inputs = View(tensors.q, *q_strides), second(tensors), levels(tensors), source(tensors)
         ragged, rule = make_ragged(tensors), make_rule(tensors)
-        arrivals = Arrivals(zeroed_counters(problem.device, counters), 1) if counted else uncounted
+        arrivals = Arrivals(zeroed_counters(problem.device, problem.sequences * cut.units), 1) if counted else uncounted
         decode(programs, *inputs, outputs, arrivals, shape, ragged, cut, rule, config, merging)
         if may_split and not counted:
             merge(problem.sequences * problem.heads * few, outputs, shape, ragged, cut, rule.sinks, merging)
@@ -148,11 +136,15 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     return fill
 
 
-def _last_part_merges(problem: Problem, cut: Cut, rows_per_part: int, merging: Merging) -> bool:
+def _last_part_merges(problem: Problem, tensors: Tensors, cut: Cut, rows_per_part: int, merging: Merging) -> bool:
     """The two ways of merging round differently, so with batch_invariant the batch must not choose."""
-    parts = min(cut.target, cut.most_parts, cut.room)
-    rounds = triton.cdiv(rows_per_part, _ROWS_AT_ONCE.value) * triton.cdiv(parts, merging.parts_of_rows_at_once)
-    return rounds <= _MOST_ROUNDS and problem.sequences * cut.units <= MOST_COUNTERS and not problem.batch_invariant
+    if problem.batch_invariant or problem.sequences * cut.units > MOST_COUNTERS:
+        return False
+    token_bytes = problem.kv_heads * (problem.qk_dim + problem.v_dim) * tensors.k.element_size()
+    if problem.sequences == 1 and problem.k_length * token_bytes > _HOST_BOUND_BYTES:
+        return False
+    part_rounds = triton.cdiv(min(cut.target, cut.most_parts, cut.room), merging.parts_of_rows_at_once)
+    return triton.cdiv(rows_per_part, _ROWS_AT_ONCE.value) * part_rounds <= _MOST_ROUNDS
 
 
 @triton.jit
@@ -170,8 +162,8 @@ def decode_kernel(
     config: tl.constexpr,
     merging: tl.constexpr,
 ) -> None:
-    if merging.prefetches == 2:
-        prefetch_guess(source, shape, ragged, cut, merging.bulk, config)
+    if merging.prefetches and arrivals.counted != 0:
+        prefetch_first_block(source, shape, ragged, cut, config)
     if merging.overlapped:
         gdc_wait()
         gdc_launch_dependents()
@@ -182,9 +174,6 @@ def decode_kernel(
         return
 
     span, kv_head = span_of(ragged, shape, sequence), unit // cut.row_tiles
-    if merging.prefetches == 1:
-        walk_ahead = part_of_walk(walk_of_sequence(span, shape, config.keys), part, parts)
-        prefetch_start(source, span, kv_head, walk_ahead, cut.ahead, merging.bulk, config)
     lane = tl.arange(0, config.rows)
     packed_rows = unit % cut.row_tiles * config.rows + lane
     real = packed_rows < span.q_length * shape.group

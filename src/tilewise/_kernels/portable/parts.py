@@ -16,8 +16,8 @@ from tilewise._kernels.shared.integers import quotient
 from tilewise._kernels.shared.walks import Walk, band_walk, block_count, narrowed
 from tilewise._problem import UNLIMITED, Problem
 
-COHORT = 256
-_AHEAD = 2
+# One warp scans a small cohort with no barrier. Idle programs scan too, so that saves 2 µs of 26 at batch 8.
+_SMALL_COHORT, _COHORT = 32, 256
 # Parts of uneven sequences do not end together. Finer ones keep the last from running alone for long.
 _FINER_WHEN_UNEVEN = tl.constexpr(4)
 _LEAST_KEYS = 64
@@ -35,7 +35,12 @@ class Cut(NamedTuple):
     row_tiles: Any
     units: Any
     few: Any
-    ahead: Any
+
+
+def cohort_of(problem: Problem) -> int:
+    if not problem.cached or problem.sequences == 1:
+        return 1
+    return _SMALL_COHORT if problem.sequences <= _SMALL_COHORT else _COHORT
 
 
 def plan_cut(problem: Problem, few: int, rows: int, keys: int, cohort: int, programs_per_processor: int) -> Cut:
@@ -53,7 +58,7 @@ def plan_cut(problem: Problem, few: int, rows: int, keys: int, cohort: int, prog
     blocks = triton.cdiv(problem.k_length, keys)
     balanced = target if members == 1 else target * _FINER_WHEN_UNEVEN.value + members
     room = min(balanced, members * min(most_parts, triton.cdiv(blocks, least_blocks)))
-    return Cut(target, most_parts, least_blocks, room, row_tiles, units, few, _AHEAD)
+    return Cut(target, most_parts, least_blocks, room, row_tiles, units, few)
 
 
 @triton.jit

@@ -69,14 +69,17 @@ class Order:
 
 
 class Launch:
-    """One kernel of a plan. Every call must pass arguments of the same kinds as the first."""
+    """One kernel of a plan. Every call must pass arguments of the same kinds as the first.
 
-    def __init__(self, kernel: Any, device: torch.device, **options: Any) -> None:
+    A program that is to be `alone` on its processor asks for over half of the shared memory.
+    """
+
+    def __init__(self, kernel: Any, device: torch.device, *, alone: bool = False, **options: Any) -> None:
         self.kernel, self.device, self.gpu = kernel, device.index, required_gpu(device)
         # A fused multiply-subtract rounds a score and its row's maximum differently, which is fatal for huge scores.
         # Kernels ask for fma by name where it is safe.
         self.options = {"enable_fp_fusion": False, **options}
-        self.alone = False
+        self._least_shared = self.gpu.shared_memory // 2 + 1 if alone else 0
         self._launcher: Launcher | None = None
         self._descriptors: list[int] = []
 
@@ -122,7 +125,7 @@ class Launch:
             self._descriptors = [place for place, x in enumerate(arguments) if hasattr(x, "geometry")][::-1]
             with torch.cuda.device(self.device), _compiling:
                 torch.cuda.set_device(self.device)
-                self._launcher = launcher_of(compiled, self.gpu.shared_memory // 2 + 1 if self.alone else 0)
+                self._launcher = launcher_of(compiled, self._least_shared)
             self._run(programs, arguments)
 
 
