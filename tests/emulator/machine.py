@@ -137,7 +137,7 @@ class Program:
     def __init__(self, index, count, generator):
         self.index, self.count, self._generator = index, count, generator
         self._alive, self._failure, self._ended = [], None, threading.Semaphore(0)
-        self.running, self._signals, self._events = None, set(), 0
+        self.running, self._signals = None, set()
 
     def specialize(self, functions_and_arguments):
         # Uneven weights let one partition run as far ahead as the barriers allow.
@@ -158,7 +158,6 @@ class Program:
             in_flight = partition.products or partition.stores or any(partition.copy_groups)
             assert not in_flight, "a partition ended with work in flight"
             self._alive.remove(partition)
-            self._events += 1
             self._pass_turn()
         except BaseException as error:
             self._failure = error
@@ -174,15 +173,6 @@ class Program:
         self.running.turn.release()
 
     def pause(self, until=lambda: True):
-        self._events += 1
-        self._sleep(until)
-
-    def nap(self):
-        """It lasts until another partition has done something, so that polling in vain is a deadlock."""
-        seen = self._events
-        self._sleep(lambda: self._events != seen)
-
-    def _sleep(self, until):
         partition = self.running
         partition.can_run = until
         self._pass_turn()

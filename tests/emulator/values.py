@@ -126,7 +126,7 @@ class Pointer:
         assert ((touched >= 0) & (touched < len(self.elements))).all(), "a kernel left the bounds of a tensor"
         return touched, mask
 
-    def load(self, mask=True, other=0, cache_modifier=None):
+    def load(self, mask=True, other=0):
         touched, mask = self._touched(mask)
         loaded = np.full(mask.shape, raw(other), self.elements.dtype)
         loaded[mask] = self.elements[touched]

@@ -47,36 +47,6 @@ def finish_tma_stores() -> None:
 
 
 @gluon.jit
-def land_tma_stores() -> None:
-    """The same without the fence, which covers shared memory too."""
-    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def fence_for_tma() -> None:
-    """Orders this thread's accesses to global memory with those of TMA. Gluon's fence covers only shared memory."""
-    gl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def has_reached(count: gl.tensor, goal: gl.tensor) -> gl.tensor:
-    """Polls a count that other programs release. It acquires only at the goal, since that empties the L1 cache."""
-    PTX: gl.constexpr = """{
-        .reg .pred reached;
-        ld.relaxed.gpu.global.s32 $0, [$1];
-        setp.ge.s32 reached, $0, $2;
-        @reached ld.acquire.gpu.global.s32 $0, [$1];
-    }"""
-    return uniform(gl.inline_asm_elementwise(PTX, "=&r,l,r", [count, goal], gl.int32, False, 1)) >= goal
-
-
-@gluon.jit
-def nap() -> None:
-    """Keeps a warp that polls out of the others' way."""
-    gl.inline_asm_elementwise("nanosleep.u32 4000;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def tanh(x: gl.tensor) -> gl.tensor:
     """The hardware's one-instruction tanh, good to 11 bits, which Gluon does not offer."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)

@@ -25,13 +25,6 @@ class Extent(NamedTuple):
     length: Any
 
 
-class Progress(NamedTuple):
-    """Tiles were dealt in turn to the `programs` of another kernel, which may be 0. Each has `done` its first few."""
-
-    done: Any
-    programs: Any
-
-
 @dataclass(frozen=True)
 class RowTile:
     rows: int
@@ -68,7 +61,7 @@ def _last_tile_first(extent: Extent, ROWS: tl.constexpr) -> tuple:
 
 @triton.jit
 def shuffle_columns(x: tl.tensor) -> tl.tensor:
-    """Of each 8 columns, the even ones first. That is how stmatrix stores a float32 accumulator, as its registers lie."""
+    """Of each 8 columns, the even ones first: the order in which stmatrix stores a float32 accumulator."""
     return x.reshape([x.shape[0], x.shape[1] // SHUFFLED_RUN, 4, 2]).permute([0, 1, 3, 2]).reshape(x.shape)
 
 
@@ -77,16 +70,9 @@ def unshuffle_columns(x: tl.tensor) -> tl.tensor:
     return x.reshape([x.shape[0], x.shape[1] // SHUFFLED_RUN, 2, 4]).permute([0, 1, 3, 2]).reshape(x.shape)
 
 
-def plan_deltas(
-    saved: Saved, cleared: Tensor | None = None, heads: int | None = None
-) -> Callable[[Saved, Tensor | None], Tensor]:
-    """Each row's dO·O, less the gradient of its log-sum-exp. On the way it can zero a tensor with the same rows.
-
-    With `heads`, it stops after that many, counted over all sequences.
-    """
+def plan_deltas(saved: Saved, cleared: Tensor | None = None) -> Callable[[Saved, Tensor | None], Tensor]:
+    """Each row's dO·O, less the gradient of its log-sum-exp. On the way it can zero a tensor with the same rows."""
     programs, extent, tile = row_tiles(saved.out)
-    if heads is not None:
-        programs = heads * triton.cdiv(extent.length, tile.rows)
     launch, out_strides, d_out_strides = (
         Launch(delta_kernel, saved.out.device),
         *map(strides_of, (saved.out, saved.d_out)),
@@ -129,22 +115,19 @@ def delta_kernel(
 
 def plan_cast(
     source: Tensor, target: Tensor, device: torch.device, scale: Tensor | None = None, shuffled: bool = False
-) -> Callable[..., Tensor]:
+) -> Callable[[Tensor, Tensor, float, Tensor | None], Tensor]:
     """Fills a target with a source times a number, and times its FP8 scales if it has any.
 
-    A `shuffled` source has been through `shuffle_columns`, and is padded to whole runs. What has made `progress`
-    elsewhere is passed over.
+    A `shuffled` source has been through `shuffle_columns`, and is padded to whole runs.
     """
     programs, extent, tile = row_tiles(source)
     launch, source_strides, target_strides = Launch(cast_kernel, device), strides_of(source), strides_of(target)
     scale_strides = () if scale is None else plain_strides_of(scale_grid(scale, *source.shape[:3]))
     cast = Cast(target.shape[3], shuffled)
 
-    def run(
-        source: Tensor, target: Tensor, factor: float, scale: Tensor | None, progress: Progress | None = None
-    ) -> Tensor:
+    def run(source: Tensor, target: Tensor, factor: float, scale: Tensor | None) -> Tensor:
         views = View(source, *source_strides), View(target, *target_strides), optional_view(scale, scale_strides)
-        launch(programs, *views, factor, progress, extent, tile, cast)
+        launch(programs, *views, factor, extent, tile, cast)
         return target
 
     return run
@@ -152,19 +135,8 @@ def plan_cast(
 
 @triton.jit
 def cast_kernel(
-    source: View,
-    target: View,
-    scales: View,
-    factor: tl.tensor,
-    progress: Progress,
-    extent: Extent,
-    tile: tl.constexpr,
-    cast: tl.constexpr,
+    source: View, target: View, scales: View, factor: tl.tensor, extent: Extent, tile: tl.constexpr, cast: tl.constexpr
 ) -> None:
-    if progress is not None:
-        index, programs = tl.num_programs(0) - 1 - tl.program_id(0), tl.maximum(progress.programs, 1)
-        if index // programs < tl.load(progress.done + index % programs, progress.programs > 0, 0):
-            return
     outer, head, first, real = _last_tile_first(extent, tile.rows)
     values = load_rows(source, run_of_rows(source, outer, head, first, tile.rows), real, tile.dim, tile.width)
     values = (values.to(tl.float32) * scaled_by(factor, scales, outer, head, first)).to(target.base.dtype.element_ty)

@@ -81,7 +81,7 @@ QUERY_SWEEP_WITH_BIAS = {64: QuerySizes(2, 128, 2, 2), 128: QuerySizes(2, 64, 3,
 
 
 class KeySizes(NamedTuple):
-    """With `baton`, the two warpgroups take turns to start the products of the gradients."""
+    """With `baton`, the two warpgroups take turns at the exponentials, so that one's lie beside the other's products."""
 
     keys: int
     rows: int
@@ -93,8 +93,7 @@ class KeySizes(NamedTuple):
         return Patch(self.keys, self.rows, by_keys=True)
 
 
-# At 64 the baton gains 5%, by keeping the warpgroups' exponentials apart. At 128 it loses 1%, and a second slot for keys
-# does not fit.
+# At 64 the baton gains 4%. At 128 it gains nothing, and a second slot for keys does not fit.
 KEY_SWEEP = {64: KeySizes(128, 128, 2, baton=True), 128: KeySizes(128, 64, 1), 256: KeySizes(64, 64, 1)}
 
 
@@ -153,14 +152,10 @@ def may_be_short(problem: Problem, tensors: Tensors) -> bool:
 
 
 def is_short(problem: Problem, tensors: Tensors) -> bool:
-    return may_be_short(problem, tensors) and keys_seen(problem) <= SHORT_KEYS
-
-
-def keys_seen(problem: Problem) -> int:
-    """By the middle query."""
+    """Judged by the middle query."""
     diagonal = problem.k_length - problem.q_length // 2
     seen = min(diagonal + problem.right, problem.k_length) - max(diagonal - problem.left, 0)
-    return min(seen, problem.chunk or seen)
+    return may_be_short(problem, tensors) and min(seen, problem.chunk or seen) <= SHORT_KEYS
 
 
 def forward_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:

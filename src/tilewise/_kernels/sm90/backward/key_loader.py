@@ -21,7 +21,6 @@ from tilewise._kernels.shared.statistics import INFINITY, Stats, load_stats, row
 from tilewise._kernels.shared.versions import sync_partition
 from tilewise._kernels.shared.walks import Block, cursor_at, upcoming_block
 from tilewise._kernels.sm90.backward import addends
-from tilewise._kernels.sm90.backward.chores import await_prepared, note_out_of_tiles
 from tilewise._kernels.sm90.backward.key_tiles import advance, course_of, list_of
 
 # A log-sum-exp that goes through the product is rounded a few more times than one that is subtracted afterwards.
@@ -46,27 +45,17 @@ class Stream(NamedTuple):
 
 
 class Feeds(NamedTuple):
-    """`exchange` is None when the query sweep makes dQ. `chores` and their `notes` may be None too."""
+    """`exchange` is None when the query sweep makes dQ."""
 
     mailbox: Ring
     source: KeySource
     held: KeyRings
     stream: Stream
     exchange: Any
-    chores: Any
-    notes: Any
 
 
 @gluon.jit
-def load_key_tiles(
-    work: Work,
-    feeds: Feeds,
-    stats: Stats,
-    deltas: gl.tensor,
-    rule: Rule,
-    piece_size: gl.constexpr,
-    config: gl.constexpr,
-) -> None:
+def load_key_tiles(work: Work, feeds: Feeds, stats: Stats, deltas: gl.tensor, rule: Rule, config: gl.constexpr) -> None:
     total, ticket = ticket_count(work.schedule, work.shape, config.keys, BY_KEYS=True), gl.program_id(0)
     letters, held, ring = feeds.mailbox, feeds.held, feeds.stream.ring
     # The compiler would leave this division in the loop, where it costs over 1%.
@@ -75,7 +64,6 @@ def load_key_tiles(
         tile = tile_of(ticket, work.schedule, work.shape, config.keys, BY_KEYS=True)
         letter = mailbox.letter_about(work, tile, list_of(work, tile))
         letters = mailbox.post(letters, work, mailbox.FRESH, ticket, letter)
-        await_prepared(feeds.chores, work, tile, piece_size)
         course = course_of(work, letter, config)
         head, cursor = course.first_head, cursor_at(course.walk, course.walk.start)
         place = KeyPlace(tile.span, head // work.shape.group)
@@ -92,7 +80,6 @@ def load_key_tiles(
         held, ring = both_moved(held, (course.steps > 0).to(gl.int32)), moved(ring, course.steps)
         ticket = next_ticket(work.counter, ticket, total)
     mailbox.post_done(letters)
-    note_out_of_tiles(feeds.notes)
 
 
 @gluon.jit

@@ -94,7 +94,11 @@ def take_step(
     pending_products = _start_products(step, sweep, HALF, config)
     if MAKES_DK:
         pending_d_weights = _start_d_weights(d_out, step, sweep, HALF, config)
+    if behind is not None:
+        take_baton(HALF, config)
     weights, slope = _await_weights(pending_products, fetched, rows, step, sweep.stream, rule, MAKES_DK, config)
+    if behind is not None:
+        pass_baton(HALF, config)
     kept = 1.0
     if rule.dropout is not None:
         kept = where_kept(rule.dropout.keep_scale, weights, rule, rows, step.block, config)
@@ -107,7 +111,6 @@ def take_step(
 
     if MAKES_DV:
         weights = as_operand(weights * kept, dv, d_out.dtype)
-        take_baton(HALF, config)
         pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
     if behind is not None and rule.dropout is not None:
         # Any earlier, what dropout keeps would spill around the wait.
@@ -116,7 +119,6 @@ def take_step(
     if MAKES_DK:
         queries = as_matrix(sweep.stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
         pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
-    pass_baton(HALF, config)
     release_if(sweep.held.v, step.ring.turn == sweep.last_turn)
     if given(sweep.exchange):
         _exchange(d_products, pending_dq, step, behind, sweep.exchange, rows, HALF)
@@ -200,8 +202,7 @@ def _await_weights(
         lowered = ptx.pin(tile + _minus_stat(stream, step, 0, products))
         weights = gl.exp2(lowered + _minus_stat(stream, step, 1, products))
     elif config.adds_lse:
-        # A plain product would be shared with the other branch, and so come before the exponentials, not between them.
-        weights = gl.exp2(gl.fma(scores.tile, scores.factor, 0.0))
+        weights = gl.exp2(scores.tile * scores.factor)
     else:
         weights = gl.exp2(gl.fma(scores.tile, scores.factor, _minus_stat(stream, step, 0, products)))
     return weights, scores.slope

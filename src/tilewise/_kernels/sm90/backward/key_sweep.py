@@ -35,14 +35,6 @@ from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import cursor_at, upcoming_block
 from tilewise._kernels.sm90.backward import addends, dq_exchange
-from tilewise._kernels.sm90.backward.chores import (
-    Chores,
-    cast_rows,
-    new_notes,
-    note_summed,
-    prepare_rows,
-    report_summed,
-)
 from tilewise._kernels.sm90.backward.dq_exchange import Exchange
 from tilewise._kernels.sm90.backward.key_loader import Feeds, Stream, load_key_tiles
 from tilewise._kernels.sm90.backward.key_step import Step, Sweep, makes_dk, makes_dv, start_dq, take_step
@@ -68,8 +60,6 @@ def key_sweep_kernel(
     deltas: gl.tensor,
     dk: View,
     dv: View,
-    chores: Chores,
-    piece_size: gl.constexpr,
     shape: Shape,
     schedule: Schedule,
     counter: gl.tensor,
@@ -95,31 +85,17 @@ def key_sweep_kernel(
         staging = dq_exchange.new_staging(dq_sum)
         exchange = Exchange(dq_exchange.new_ring(q.dtype, config), staging, Port(dq_sum, slides[4]))
     source = KeySource(Port(k, slides[1]), Port(v, slides[2]), None)
-    notes = new_notes() if given(chores) else None
-    feeds = Feeds(letters, source, KeyRings(keys, values), stream, exchange, chores, notes)
+    feeds = Feeds(letters, source, KeyRings(keys, values), stream, exchange)
     fence_async_shared()
-    if given(chores):
-        gl.warp_specialize(
-            [
-                (_worker, (work, feeds, dk, dv, rule, 0, config)),
-                (_worker, (work, feeds, dk, dv, rule, 1, config)),
-                (prepare_rows, (chores, work, deltas, piece_size, config)),
-                (cast_rows, (chores, work, notes, rule.scale, piece_size, config)),
-                (load_key_tiles, (work, feeds, stats, deltas, rule, piece_size, config)),
-            ],
-            [4, 2, 1, 1],
-            [240, 24, 24, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_worker, (work, feeds, dk, dv, rule, 0, config)),
-                (_worker, (work, feeds, dk, dv, rule, 1, config)),
-                (load_key_tiles, (work, feeds, stats, deltas, rule, piece_size, config)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+    gl.warp_specialize(
+        [
+            (_worker, (work, feeds, dk, dv, rule, 0, config)),
+            (_worker, (work, feeds, dk, dv, rule, 1, config)),
+            (load_key_tiles, (work, feeds, stats, deltas, rule, config)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
 
 
 @gluon.jit
@@ -136,10 +112,7 @@ def _worker(
         sweep = Sweep(held, rows, ring.turn + course.steps - 1, feeds.stream, feeds.exchange)
         dk, dv = blank(config.qk_width), blank(config.v_width)
         if course.steps > 0:
-            dk, dv = _sweep(dk, dv, ring, course, sweep, (feeds.chores, feeds.notes, work, HALF), rule, HALF, config)
-        else:
-            report_summed(feeds.chores, feeds.notes, work, HALF)
-        note_summed(feeds.notes, work, letter.tile, HALF)
+            dk, dv = _sweep(dk, dv, ring, course, sweep, rule, HALF, config)
         # The last dQ needs both warpgroups. Storing first fills the wait, if the next keys have a slot of their own.
         if config.key_slots == 1:
             _end_sweep(ring, course, sweep, HALF)
@@ -173,7 +146,6 @@ def _sweep(
     ring: Ring,
     course: Course,
     sweep: Sweep,
-    report: gl.tuple,
     rule: Rule,
     HALF: gl.constexpr,
     config: gl.constexpr,
@@ -190,8 +162,6 @@ def _sweep(
         # dQ runs a step behind, so that neither warpgroup waits for the other's dS. Ahead of dV it is 2 to 3% slower.
         step = Step(ring, head, upcoming_block(cursor))
         dk, dv = take_step(dk, dv, step, None, sweep, rule, HALF, config)
-        # By now the last tile's additions have landed, and this one has started none.
-        report_summed(*report)
         for _ in range(course.steps - 1):
             head, cursor = advance(head, cursor)
             behind, step = step, Step(moved(step.ring, 1), head, upcoming_block(cursor))

@@ -21,7 +21,6 @@ from tilewise._kernels.shared.schedule import plan_schedule
 from tilewise._kernels.shared.shares import KeyGradients
 from tilewise._kernels.shared.statistics import stats_argument
 from tilewise._kernels.shared.views import View, is_aligned, strides_of
-from tilewise._kernels.sm90.backward.chores import Chores, PlannedChores, plan_chores
 from tilewise._kernels.sm90.backward.dq_exchange import HALF_SIDE
 from tilewise._kernels.sm90.backward.key_sweep import key_sweep_kernel
 from tilewise._kernels.sm90.backward.query_sweep import query_sweep_kernel
@@ -48,27 +47,26 @@ def plan_sweeps(problem: Problem, tensors: Tensors, saved: Saved) -> Backward:
     crowded = table_width(problem) == 64 and stageable_bias(problem, tensors) is not None
     if problem.deterministic or table_width(problem) > 128 or crowded:
         make_deltas, query_sweep = plan_deltas(saved), _plan_query_sweep(problem, tensors, saved)
-        key_sweep, _ = _plan_key_sweep(problem, tensors, saved, None)
+        key_sweep = _plan_key_sweep(problem, tensors, saved, None)
 
         def run_apart(tensors: Tensors, saved: Saved) -> Gradients:
             deltas = make_deltas(saved, None)
-            dk, dv = key_sweep(tensors, saved, deltas, None, None)
+            dk, dv = key_sweep(tensors, saved, deltas, None)
             return Gradients(query_sweep(tensors, saved, deltas, allocate_dq()), dk, dv, None, deltas)
 
         return run_apart
 
+    # Spare warps of the sweep could do the passes before and after it, but that slows it by about as much as it saves.
     sum_outline = outline_of(tensors.q, problem.qk_dim + -problem.qk_dim % SHUFFLED_RUN.value, torch.float32)
     allocate_sum = plan_memory_for(sum_outline, problem.device)
-    fused_sweep, planned_chores = _plan_key_sweep(problem, tensors, saved, sum_outline)
-    make_deltas = plan_deltas(saved, sum_outline, planned_chores.heads_ahead)
+    make_deltas, fused_sweep = plan_deltas(saved, sum_outline), _plan_key_sweep(problem, tensors, saved, sum_outline)
     cast = plan_cast(sum_outline, outline_of(tensors.q), problem.device, shuffled=True)
 
     def run_fused(tensors: Tensors, saved: Saved) -> Gradients:
-        dq_sum, dq = allocate_sum(), allocate_dq()
-        chores, progress = planned_chores.make(saved, dq_sum, dq)
+        dq_sum = allocate_sum()
         deltas = make_deltas(saved, dq_sum)
-        dk, dv = fused_sweep(tensors, saved, deltas, dq_sum, chores)
-        return Gradients(cast(dq_sum, dq, float(problem.scale), None, progress), dk, dv, None, deltas)
+        dk, dv = fused_sweep(tensors, saved, deltas, dq_sum)
+        return Gradients(cast(dq_sum, allocate_dq(), float(problem.scale), None), dk, dv, None, deltas)
 
     return run_fused
 
@@ -110,7 +108,7 @@ def _plan_sweep(
 
 def _plan_key_sweep(
     problem: Problem, tensors: Tensors, saved: Saved, sum_outline: Tensor | None
-) -> tuple[Callable[[Tensors, Saved, Tensor, Tensor | None, Chores | None], tuple[Tensor, Tensor]], PlannedChores]:
+) -> Callable[[Tensors, Saved, Tensor, Tensor | None], tuple[Tensor, Tensor]]:
     sizes = KEY_SWEEP[table_width(problem)]
     masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = key_sweep_config(problem, tensors, sizes, masks.traits)
@@ -124,19 +122,15 @@ def _plan_key_sweep(
     head_bytes = 2 * (problem.qk_dim + problem.v_dim) + (0 if dq is None else 4 * problem.qk_dim)
     token_bytes = head_bytes * problem.heads // gradients.shares
     sweep = _plan_sweep(key_sweep_kernel, problem, tensors, masks, gradients.shares, token_bytes)
-    planned_chores = plan_chores(problem, tensors, saved, sum_outline, gradients.shares, config.keys)
 
-    def run(
-        tensors: Tensors, saved: Saved, deltas: Tensor, dq_sum: Tensor | None, chores: Chores | None
-    ) -> tuple[Tensor, Tensor]:
+    def run(tensors: Tensors, saved: Saved, deltas: Tensor, dq_sum: Tensor | None) -> tuple[Tensor, Tensor]:
         descriptors = map(Descriptor, geometries, _inputs(tensors, saved))
         optional = dq and dq.of(dq_sum), bias and bias.of(tensors.bias)
         dk, dv = gradients.allocate()
-        stats = stats_argument(saved.stats)
-        sweep(tensors, config, *descriptors, *optional, slides, stats, deltas, dk, dv, chores, planned_chores.size)
+        sweep(tensors, config, *descriptors, *optional, slides, stats_argument(saved.stats), deltas, dk, dv)
         return gradients.finish(dk, dv)
 
-    return run, planned_chores
+    return run
 
 
 def _plan_query_sweep(
