@@ -92,6 +92,7 @@ LISTS, WRITE = "shared.listing.list", "portable.write.write"
 SPREAD, SURVEY, CAPTURED = "shared.kinds.spread", "shared.kinds.survey", "portable.backward.extras.captured"
 FAST = {f"sm90.forward.fp8.{name}" for name in ("arranging.measure", "arranging.arrange", "kernel.fp8")}
 APPEND = "portable.append.append"
+ONE_TILE = {"portable.backward.one_tile.one_tile", "portable.backward.one_tile.sum"}
 CACHED = [APPEND, "{step}", "{grouped}", "{merge}"]
 MODULES = {
     "triton": {
@@ -183,6 +184,13 @@ def test_attention_kernels(backend, launched, step):
     torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
 
 
+def test_kernels_for_one_tile(device, launched):
+    q, k, v = HOST.qkv(49, batch=3, dim=32, dtype=torch.float16)
+    call = "attention", (q, k, v, q), {"bias": HOST.normal(2, 49, 49, dtype=torch.float16)}
+    torch.testing.assert_close(_run(Backend("triton", device), *call), _run(HOST, *call), atol=0.02, rtol=0.02)
+    assert ONE_TILE <= launched
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("per", ["block", "head"])
 def test_quantize_kernel(device, launched, per):
@@ -223,4 +231,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE} | FAST
+    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE} | FAST | ONE_TILE

@@ -71,15 +71,15 @@ class Order:
 class Launch:
     """One kernel of a plan. Every call must pass arguments of the same kinds as the first.
 
-    A program that is to be `alone` on its processor asks for over half of the shared memory.
+    The options are Triton's, and `alone`, with which a program asks for over half of its processor's shared memory.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, *, alone: bool = False, **options: Any) -> None:
+    def __init__(self, kernel: Any, device: torch.device, **options: Any) -> None:
         self.kernel, self.device, self.gpu = kernel, device.index, required_gpu(device)
         # A fused multiply-subtract rounds a score and its row's maximum differently, which is fatal for huge scores.
         # Kernels ask for fma by name where it is safe.
         self.options = {"enable_fp_fusion": False, **options}
-        self._least_shared = self.gpu.shared_memory // 2 + 1 if alone else 0
+        self._least_shared = self.gpu.shared_memory // 2 + 1 if self.options.pop("alone", False) else 0
         self._launcher: Launcher | None = None
         self._descriptors: list[int] = []
 
