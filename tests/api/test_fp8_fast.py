@@ -154,6 +154,17 @@ def test_scores_that_climb_or_are_huge(hopper, scale):
     assert ((out - exact).norm(dim=3) < 0.08 * exact.norm(dim=3)).all()
 
 
+def test_a_key_changes_no_row_that_cannot_see_it(hopper):
+    """Row 37 shares a warp with rows that see the changed key, whose scores then pass any level."""
+    (q, k, v), scales = _inputs(hopper, 60, 1300, heads=1)
+    options = {"causal": True, "precision": "fp8_fast", **scales}
+    before = tilewise.attention(q, k, v, **options)
+    k.view(torch.uint8)[:, :, 1278] = 0x7E
+    after = tilewise.attention(q, k, v, **options)
+    assert_same_bits(after[:, :, :38], before[:, :, :38])
+    assert not torch.equal(after[:, :, 38:48], before[:, :, 38:48])
+
+
 def test_a_nan_query_spoils_only_its_own_row(hopper):
     (q, k, v), scales = _inputs(hopper, 60, 300, heads=1)
     q.view(torch.uint8)[:, :, 5, 0] = 0x7F

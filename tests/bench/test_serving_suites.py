@@ -45,7 +45,7 @@ def ours_after(change):
 @pytest.mark.usefixtures("stand_ins")
 @pytest.mark.parametrize("case", SMALL_CASES, ids=str)
 def test_ours_and_the_peers_are_right_on_a_small_copy_of_every_case(case):
-    peers = [name for name in case.rivals if name != "fa3"]
+    peers = [name for name in case.rivals if name not in ("fa3", "tilewise-fp8-fast")]
     assert statuses(run(case.workload, *peers)) == dict.fromkeys(["tilewise", *peers], (records.OK, None))
 
 

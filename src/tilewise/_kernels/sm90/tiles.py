@@ -81,7 +81,7 @@ QUERY_SWEEP_WITH_BIAS = {64: QuerySizes(2, 128, 2, 2), 128: QuerySizes(2, 64, 3,
 
 
 class KeySizes(NamedTuple):
-    """With `baton`, the two warpgroups take turns at the exponentials, so that one's lie beside the other's products."""
+    """With `baton`, the two warpgroups take turns at the exponentials, so one's lie beside the other's products."""
 
     keys: int
     rows: int

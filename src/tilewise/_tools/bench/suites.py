@@ -209,8 +209,9 @@ def _serving() -> Iterator[Case]:
         yield Case(step, _SERVERS)
     for step in (decode, chunk):
         yield Case(replace(step, page_size=1), _SERVERS)
-    for step in (decode, mixed, chunk):
-        yield Case(replace(step, fp8_cache=True), _SERVERS)
+    yield Case(replace(decode, fp8_cache=True), _SERVERS)
+    for step in (mixed, chunk):
+        yield Case(replace(step, fp8_cache=True), ("tilewise-fp8-fast", *_SERVERS))
 
     chain = _cache(32, 32, 8, 4096, 128, queries=32)
     for workload in (_cache(64, 64, 4, 4096, 128, queries=8), chain):

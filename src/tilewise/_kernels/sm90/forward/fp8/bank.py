@@ -1,8 +1,9 @@
 """Keeps a long sum out of the FP8 tensor cores, which cut each addend 13 bits below the sum's first.
 
-A second accumulator does not fit the registers. So after each run of keys, the sum is added in float32 to a tile in shared
-memory, the bank, through which the output leaves later. Where there is room for only 16 bits, the bank keeps a sum's first
-8, and the accumulator goes on from the small remainder. That split loses nothing, but takes three times the instructions.
+A second accumulator does not fit the registers. So after each run of keys, the sum is added in float32 to a tile in
+shared memory, the bank, through which the output leaves later. Where there is room for only 16 bits, the bank keeps a
+sum's first 8, and the accumulator goes on from the small remainder. That split loses nothing, but takes three times the
+instructions.
 """
 
 from typing import Any

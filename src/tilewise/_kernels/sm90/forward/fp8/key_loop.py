@@ -1,8 +1,8 @@
 """One warpgroup's loop over the key blocks of a tile.
 
-A step's two products run in series, and the other warpgroups fill the gaps. Each warpgroup has its own copy of the loop,
-and three copies that do not fit the instruction cache together are a third slower. So no step is peeled off, and the
-rare branches are short. Barriers stand where a product hides them.
+A step's two products run in series, and the other warpgroups fill the gaps. Each warpgroup has its own copy of the
+loop, and three copies that do not fit the instruction cache together are a fifth slower. So no step is peeled off, and
+the rare branches are short. Barriers stand where a product hides them.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tilewise._kernels.gluon import ptx, softmax
+from tilewise._kernels.gluon import softmax
 from tilewise._kernels.gluon.fragments import per_row
 from tilewise._kernels.gluon.key_source import KeyRings, both_moved
 from tilewise._kernels.gluon.rings import (
@@ -101,7 +101,7 @@ def attend(
         out, may_sink = warpgroup_mma_wait(0, deps=[pending]), gl.to_tensor(False)
         if ((step + 1) & (BLOCKS_PER_RUN - 1) == 0) & (block.place > walk.start):
             out = deposit(bank, step < BLOCKS_PER_RUN, gl.exp2(banked_level - level), out)
-            banked_level, may_sink = level, weights.is_peaked(rounded_sums)
+            banked_level, may_sink = level, weights.may_be_peaked(rounded_sums)
         totals = Totals(out, exact_sums, rounded_sums)
     pass_baton(GROUP, config)
     release(moved(rings.v, -1))

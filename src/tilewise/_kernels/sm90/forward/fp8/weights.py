@@ -5,7 +5,7 @@ byte: its *code*. That joins the powers of two by straight lines, an idea of Nic
 units of float16's least step, so that one conversion rounds two of them to integers and stops them at 0.
 
 Weights reach from 2^-6 to 448, so a score at the row's *level* gets the weight 2^6, not 1. The level starts at the
-first block's maximum, and rises only when a weight of the same warp would be too large.
+first block's maximum, and rises only when a weight would be too large. No row's bits depend on another's.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ from triton.experimental.gluon import language as gl
 from tilewise._kernels.gluon import ptx
 from tilewise._kernels.gluon.fragments import halves_of, lane_maxima_of, lane_sums_of, per_row
 from tilewise._kernels.gluon.scoring import FUSED_LIMIT, Fetched, Rows, finished, score_block
-from tilewise._kernels.shared.integers import clamp
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.statistics import INFINITY
 from tilewise._kernels.sm90.forward.fp8.arranging import in_operand_order
@@ -30,10 +29,8 @@ _DOUBLING = gl.constexpr(8 * _STEP)
 _LEVEL_CODE = gl.constexpr((104 - 0.45) * _STEP)
 # A score this far above the level has the code 126, the last before NaN.
 _HEADROOM = gl.constexpr(2.8)
-# A level sinks no further than to 2^-8 of the row's sum.
-_DEEPEST = gl.constexpr(8)
-# It stays while each of a row's four lanes has summed this many weights at the level.
-_PEAKED = gl.constexpr(4.0)
+# A row whose sum is under 16 weights at its level is peaked. That level may sink until the sum is 2^8 of them.
+_PEAKED, _DEEPEST = gl.constexpr(16.0), gl.constexpr(8)
 
 
 class Scaled(NamedTuple):
@@ -63,37 +60,42 @@ def highest_by_lane(scores: Scaled) -> gl.tensor:
 
 @gluon.jit
 def passes(highest: gl.tensor, level: gl.tensor) -> gl.tensor:
-    """In any row of this warp. A huge level is looked at in every step."""
-    limit = gl.where(gl.abs(level) < FUSED_LIMIT, level + _HEADROOM, -INFINITY)
-    return ptx.any_in_warp(highest > per_row(limit, highest))
+    """In any row of this warp."""
+    return ptx.any_in_warp(highest > per_row(_limit_of(level), highest))
 
 
 @gluon.jit
-def is_peaked(lane_sums: gl.tensor) -> gl.tensor:
-    """Whether a few weights may hold most of the sum of any row of this warp."""
-    return ptx.any_in_warp(lane_sums < _PEAKED * LEVEL_IN_SUMS)
+def _limit_of(level: gl.tensor) -> gl.tensor:
+    """A huge level is looked at in every step."""
+    return gl.where(gl.abs(level) < FUSED_LIMIT, level + _HEADROOM, -INFINITY)
+
+
+@gluon.jit
+def may_be_peaked(lane_sums: gl.tensor) -> gl.tensor:
+    """In any row of this warp. A peaked row has a lane with under a quarter of the limit."""
+    return ptx.any_in_warp(lane_sums < _PEAKED / 4 * LEVEL_IN_SUMS)
 
 
 @gluon.jit
 def moved_level(level: gl.tensor, highest: gl.tensor, may_sink: gl.tensor, lane_sums: gl.tensor) -> gl.tensor:
-    """A level that `may_sink` follows the scores down, so that one large score does not silence all later ones."""
-    BY_ROW: gl.constexpr = level.type.layout
-    lowest = level
+    """A peaked row's level `may_sink` with the scores, so that one large score does not silence all later ones."""
+    block_max = gl.convert_layout(gl.max(highest, 1), level.type.layout, assert_trivial=True)
+    moved = gl.where(block_max > _limit_of(level), gl.maximum(block_max, level), level)
     if may_sink:
-        sums = gl.convert_layout(gl.sum(lane_sums, 1), BY_ROW, assert_trivial=True) * (1 / LEVEL_IN_SUMS)
-        doublings = (sums.to(gl.int32, bitcast=True) >> 23) - 127
-        lowest -= clamp(_DEEPEST - doublings, 0, _DEEPEST).to(gl.float32)
-    return gl.maximum(gl.convert_layout(gl.max(highest, 1), BY_ROW, assert_trivial=True), lowest)
+        sums = gl.convert_layout(gl.sum(lane_sums, 1), level.type.layout, assert_trivial=True) * (1 / LEVEL_IN_SUMS)
+        doublings = gl.maximum((sums.to(gl.int32, bitcast=True) >> 23) - 127, 0)
+        moved = gl.where(sums < _PEAKED, gl.maximum(block_max, level - (_DEEPEST - doublings).to(gl.float32)), moved)
+    return moved
 
 
 @gluon.jit
 def made_moderate(scores: Scaled, level: gl.tensor) -> tuple:
     """The scores, and what is still to be taken from them. Huge ones must be rounded as their level was."""
-    base = level
-    if ptx.any_in_warp(gl.abs(level) >= FUSED_LIMIT):
+    base, huge = level, gl.abs(level) >= FUSED_LIMIT
+    if ptx.any_in_warp(huge):
         ptx.keep_branch()
-        tile = scores.tile * scores.factors[:, None] - base[:, None]
-        scores, base = Scaled(tile, gl.zeros_like(base) + 1.0), gl.zeros_like(base)
+        tile = scores.tile * gl.where(huge, scores.factors, 1.0)[:, None] - gl.where(huge, level, 0.0)[:, None]
+        scores, base = Scaled(tile, gl.where(huge, 1.0, scores.factors)), gl.where(huge, 0.0, level)
     return scores, base
 
 
