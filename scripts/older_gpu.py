@@ -9,9 +9,9 @@ Clocks, caches and the count of processors stay the H100's, so its times say onl
 import os
 
 import torch
-from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
-from tilewise._kernels.shared import gpu, launch
+from tilewise._kernels.shared import gpu
 
 
 def stand_in() -> None:
@@ -21,8 +21,14 @@ def stand_in() -> None:
     real_gpu = gpu._real_gpu
     older = {"name": f"sm_{capability}", "capability": capability, "shared_memory": gpu._SHARED_MEMORY[capability]}
     gpu._real_gpu = lambda index: real_gpu(index)._replace(**older)
-    launch.GPUTarget = lambda backend, _, lanes: GPUTarget(backend, 90, lanes)
-    os.environ["DISABLE_MMA_V3"] = "1"
+    _assemble_for_hopper()
+
+
+def _assemble_for_hopper() -> None:
+    """The PTX is the older card's own, so it has no stmatrix and no wide atomics. Only ptxas knows of the H100."""
+    make_cubin, cache_key = CUDABackend.make_cubin, CUDABackend.hash
+    CUDABackend.make_cubin = lambda self, ptx, metadata, options, _: make_cubin(self, ptx, metadata, options, 90)
+    CUDABackend.hash = lambda self: f"{cache_key(self)}-assembled-for-90"
 
 
 def pytest_load_initial_conftests() -> None:

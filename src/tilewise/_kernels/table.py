@@ -29,6 +29,7 @@ _LATENT = {"qv", features.LATENT}
 _TRAINING = _ANY_CALL | _DROPOUT | _PACKED | _PAIRWISE | _FUNCTIONS
 _HOPPER_SHORT = _ANY_CALL | _DROPOUT | _PAIRWISE | _FP8
 _HOPPER_FORWARD = _TRAINING | _CACHED | _FP8
+_SM80 = _ANY_CALL | _DROPOUT | _PACKED
 _DECODE = _ANY_CALL | _PAIRWISE | _FUNCTIONS | _ANY_CACHE | _WIDE | _LATENT | {"parents"}
 _PORTABLE_FORWARD = _TRAINING | _ANY_CACHE | _FP8 | _WIDE | _LATENT | {features.FP8_PAIRWISE}
 # Of "functions", a call with indices can ask only for the largest scores.
@@ -139,7 +140,23 @@ def _triton() -> Backend:
         Kernel("backward", 1, _CHOSEN - {"deterministic"}, plan_chosen_gradients, suits=_has_indices),
         Kernel("append", 1, _CHOSEN | {"parents"}, plan_append),
     ]
-    return Backend(kernels, backend.device_objection)
+    return Backend(kernels + _sm80(), backend.device_objection)
+
+
+def _sm80() -> list[Kernel]:
+    from tilewise._kernels.portable.tuning import is_trying
+    from tilewise._kernels.routes import forward_by
+    from tilewise._kernels.sm80 import fit
+    from tilewise._kernels.sm80.plan import forward_summary, plan_backward, plan_forward
+
+    def suits(problem: Problem, tensors: Tensors) -> bool:
+        """`tilewise tune` must reach the portable kernels, whose tiles it tries."""
+        return fit.suits(problem, tensors) and not is_trying()
+
+    return [
+        Kernel("forward", 6, _SM80, forward_by(plan_forward), forward_summary, suits),
+        Kernel("backward", 1, _SM80 - {"deterministic"}, plan_backward, suits=suits),
+    ]
 
 
 def _torch() -> Backend:

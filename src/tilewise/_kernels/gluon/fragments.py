@@ -36,6 +36,13 @@ def lane_maxima_of(x: gl.tensor) -> gl.tensor:
     return gl.max(gl.max(by_lane(x), 3), 1)
 
 
+@gluon.constexpr_function
+def _column_bits_of_a_lane(layout: object) -> int:
+    """With `mma.sync`, warps that lie side by side take turns at runs of 8 columns."""
+    side_by_side = layout.warps_per_cta[1] if getattr(layout, "version", None) == [2, 0] else 1  # type: ignore[attr-defined]
+    return 6 | (side_by_side - 1) * 8
+
+
 @gluon.jit
 def split_columns(like: gl.tensor, first_column: gl.tensor) -> tuple:
     """The columns' positions as a sum: a part that is known when compiling, and one that is the same within a lane.
@@ -44,4 +51,5 @@ def split_columns(like: gl.tensor, first_column: gl.tensor) -> tuple:
     otherwise keep a register for each column.
     """
     columns = column_numbers(like)[None, :]
-    return columns & ~6, first_column + (columns & 6)
+    OF_LANE: gl.constexpr = _column_bits_of_a_lane(like.type.layout)
+    return columns & (-1 - OF_LANE), first_column + (columns & OF_LANE)

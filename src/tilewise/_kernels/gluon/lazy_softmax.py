@@ -23,9 +23,25 @@ def lazy_step(
 
     Scores in base 2 are `tile` times the rows' `factors`, which are not negative.
     """
+    tile, factors, row_max, lane_sums, correction, rose = raise_lazily(tile, factors, row_max, lane_sums, TOLERANCE)
+    weights = gl.exp2(gl.fma(tile, factors[:, None], -row_max[:, None]))
+    return Softmax(weights, row_max, lane_sums + lane_sums_of(weights)), correction, rose
+
+
+@gluon.jit
+def raise_lazily(
+    tile: gl.tensor,
+    factors: gl.tensor,
+    row_max: gl.tensor,
+    lane_sums: gl.tensor,
+    TOLERANCE: gl.constexpr,
+    ROWS_IN_A_LANE: gl.constexpr = 2,
+) -> tuple:
+    """The step up to its weights, which a fused multiply-subtract may make from the tile and factors returned."""
     highest = lane_maxima_of(tile) * per_row(factors, lane_sums)
     tolerated = gl.where(gl.abs(row_max) < FUSED_LIMIT, row_max + TOLERANCE, -INFINITY)
-    correction, rose = gl.zeros_like(row_max) + 1.0, ptx.any_in_warp(highest > per_row(tolerated, highest))
+    correction = gl.zeros_like(row_max) + 1.0
+    rose = ptx.any_in_warp(highest > per_row(tolerated, highest), ROWS_IN_A_LANE)
     if rose:
         block_max = gl.convert_layout(gl.max(highest, 1), row_max.type.layout, assert_trivial=True)
         new_max = gl.where(block_max - row_max > TOLERANCE, block_max, row_max)
@@ -34,5 +50,4 @@ def lazy_step(
         # Huge scores must be rounded as their maximum was.
         huge = gl.abs(row_max) >= FUSED_LIMIT
         tile, factors = tile * gl.where(huge, factors, 1.0)[:, None], gl.where(huge, 1.0, factors)
-    weights = gl.exp2(gl.fma(tile, factors[:, None], -row_max[:, None]))
-    return Softmax(weights, row_max, lane_sums + lane_sums_of(weights)), correction, rose
+    return tile, factors, row_max, lane_sums, correction, rose

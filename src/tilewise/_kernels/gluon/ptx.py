@@ -86,21 +86,32 @@ def pin_pairs(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)
 
 
-@gluon.jit
-def any_in_warp(flags: gl.tensor) -> gl.tensor:
-    """Whether a flag is set in any of this warp's 16 rows, as a scalar that other warps may disagree on.
-
-    A branch on it may hold no barrier. Gluon makes a scalar only by a reduction over all warps, so the vote is passed
-    from one piece of PTX to the next, in a scope that the first opens and the second closes.
-    """
-    gl.static_assert(flags.shape[0] == 64, "the code assumes one warpgroup, with two rows in each lane")
-    VOTE: gl.constexpr = """{
+@gluon.constexpr_function
+def _vote_code(flags: int) -> str:
+    merged = "".join(f"or.b32 $0, $0, ${flags + index};" for index in range(1, flags))
+    return f"""{{
         .reg .pred flagged;
-        or.b32 $0, $2, $3;
+        mov.b32 $0, ${flags}; {merged}
         setp.ne.s32 flagged, $0, 0;
         vote.sync.any.pred flagged, flagged, -1;
     """
-    gl.inline_asm_elementwise(VOTE, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
+
+
+@gluon.constexpr_function
+def _vote_operands(flags: int) -> str:
+    return ",".join(["=r"] * flags + ["r"] * flags)
+
+
+@gluon.jit
+def any_in_warp(flags: gl.tensor, IN_A_LANE: gl.constexpr = 2) -> gl.tensor:
+    """Whether any flag that this warp holds is set, as a scalar that other warps may disagree on.
+
+    A branch on it may hold no barrier. Gluon makes a scalar only by a reduction over all warps, so the vote is passed
+    from one piece of PTX to the next, in a scope that the first opens and the second closes. So a lane must hold
+    just IN_A_LANE flags: two where a warp has 16 rows.
+    """
+    VOTE: gl.constexpr = _vote_code(IN_A_LANE)
+    gl.inline_asm_elementwise(VOTE, _vote_operands(IN_A_LANE), [flags.to(gl.int32)], gl.int32, False, IN_A_LANE)
     return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, flagged; }", "=r", [], gl.int32, False, 1) != 0
 
 
@@ -109,3 +120,10 @@ def await_earlier_kernels() -> None:
     """For a kernel that may start before the one ahead of it has ended. It lets the next one start early too."""
     PTX: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
     gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def add_to(pointers: gl.tensor, x: gl.tensor) -> None:
+    """An atomic addition that returns nothing. It takes no mask, of which ptxas makes a branch for each element."""
+    PTX: gl.constexpr = "red.global.add.f32 [$1], $2;"
+    gl.inline_asm_elementwise(PTX, "=r,l,f", [pointers.to(gl.int64), x], gl.int32, False, 1)

@@ -59,6 +59,10 @@ def trying(slot: Slot, sizes: Sizes) -> Iterator[None]:
         del _on_trial[slot]
 
 
+def is_trying() -> bool:
+    return bool(_on_trial)
+
+
 def read(path: Path) -> dict[Slot, Sizes]:
     """No file means no tiles. One that cannot be used whole raises ValueError, with the reason."""
     try:
