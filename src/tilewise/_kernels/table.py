@@ -155,7 +155,7 @@ def _sm80() -> list[Kernel]:
 
     return [
         Kernel("forward", 6, _SM80, forward_by(plan_forward), forward_summary, suits),
-        Kernel("backward", 1, _SM80 - {"deterministic"}, plan_backward, suits=suits),
+        Kernel("backward", 1, _SM80, plan_backward, suits=suits),
     ]
 
 

@@ -218,7 +218,10 @@ def where_kept(x: gl.tensor, like: gl.tensor, rule: Rule, rows: Rows, block: Blo
     if rule.dropout is not None:
         sequence, head, first_column = rows.sequence, rows.head, block.number * config.block_columns
         by_row = draw(rule.dropout, config.by_keys, sequence, head, rows.first, row_numbers(like)[:, None])
-        by_column = draw(rule.dropout, not config.by_keys, sequence, head, first_column, column_numbers(like)[None, :])
+        columns = column_numbers(like)[None, :]
+        if config.block_columns < 64:
+            first_column, columns = first_column & -64, columns + (first_column & 63)
+        by_column = draw(rule.dropout, not config.by_keys, sequence, head, first_column, columns)
         x = ptx.zero_below(x, by_row * by_column, rule.dropout.threshold)
     return x
 

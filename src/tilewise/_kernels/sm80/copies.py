@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewise._kernels.gluon import ptx
 from tilewise._kernels.shared.versions import copy_async
 from tilewise._kernels.shared.views import View, address
 
@@ -38,13 +37,14 @@ def _pointers(view: View, corner: gl.tuple, count: gl.tensor, like: gl.base_valu
     columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     OF_LANE: gl.constexpr = 4 * gl.num_warps() - 1
     fixed_rows, lane_rows, stride = rows & (-1 - OF_LANE), rows & OF_LANE, view.row_stride.to(gl.int32)
-    if PIN:
-        stride = ptx.pin_index(stride >> 3) * 8
     wanted = fixed_rows < count - lane_rows
     if DIM < like.shape[1]:
         wanted &= columns < DIM
-    pointers = address(view, corner[0], corner[1], corner[2]) + (lane_rows * stride + columns)
-    return pointers + fixed_rows * stride, wanted
+    if PIN:
+        pointers = address(view, corner[0], corner[1], corner[2] + fixed_rows) + (lane_rows * stride + columns)
+    else:
+        pointers = address(view, corner[0], corner[1], corner[2]) + (lane_rows * stride + columns) + fixed_rows * stride
+    return pointers, wanted
 
 
 @gluon.jit

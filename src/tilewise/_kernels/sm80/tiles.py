@@ -1,12 +1,14 @@
 """Tile sizes of the sm_80 kernels, by shared memory and head dim."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewise._kernels.shared.integers import padded, table_width
 from tilewise._kernels.shared.masks import MaskTraits
 from tilewise._kernels.shared.rule import ScoreTraits, traits_of
 from tilewise._problem import UNLIMITED, Problem, Tensors
+
+Kernel = Literal["forward", "key_sweep", "query_sweep"]
 
 
 class Sizes(NamedTuple):
@@ -24,7 +26,6 @@ class Sizes(NamedTuple):
     down: bool = False
     pin: bool = False
     defer: bool = False
-    no_dq: bool = False
     registers: int | None = None
 
 
@@ -43,7 +44,6 @@ class Config(ScoreTraits, MaskTraits):
     down: bool
     pin: bool
     defer: bool
-    no_dq: bool
     qk_dim: int
     qk_width: int
     v_dim: int
@@ -59,8 +59,11 @@ BACKWARD = {
 }
 
 
-def sizes_for(problem: Problem, backward: bool) -> Sizes:
-    return (BACKWARD if backward else FORWARD)[table_width(problem)]
+QUERY = {64: Sizes(128, 64, 4), 128: Sizes(128, 64, 8), 256: Sizes(128, 32, 8)}
+
+
+def sizes_for(kernel: str, problem: Problem) -> Sizes:
+    return {"forward": FORWARD, "key_sweep": BACKWARD, "query_sweep": QUERY}[kernel][table_width(problem)]
 
 
 def configure(problem: Problem, tensors: Tensors, sizes: Sizes, by_keys: bool) -> Config:

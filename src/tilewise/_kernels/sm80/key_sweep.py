@@ -19,7 +19,7 @@ from tilewise._kernels.shared.integers import quotient
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule, ticket_count, tile_of
 from tilewise._kernels.shared.statistics import LOWEST, Stats, row_index
-from tilewise._kernels.shared.versions import copy_async
+from tilewise._kernels.shared.versions import copy_async, given
 from tilewise._kernels.shared.views import View, address
 from tilewise._kernels.shared.walks import Block, Walk, band_walk, block_count, cursor_at, upcoming_block
 from tilewise._kernels.sm80.copies import new_slots, new_tile, start_copy, store_tile
@@ -53,7 +53,7 @@ class Step(NamedTuple):
 
 
 @gluon.jit
-def sm80_backward_kernel(
+def sm80_key_sweep_kernel(
     dq_sum: View,
     dk_view: View,
     dv_view: View,
@@ -97,7 +97,7 @@ def sm80_backward_kernel(
         rows = Rows(sequence, step.head, kv_head, span, band, first, rule.factor)
         block = upcoming_block(cursor_at(walk, step.place))
         async_copy.wait_group(config.slots - 1)
-        if config.defer:
+        if config.defer and given(dq_sum):
             _add_to_dq(dq_sum, dq, span, behind, config)
         queries, d_out = stream.q.index(slot), stream.d_out.index(slot)
         products = plus_product(no_products, keys, transposed(queries), config.qk_dim, config.step)
@@ -110,7 +110,8 @@ def sm80_backward_kernel(
         d_products = times_slope(weights, slope, config) * (d_weights - _stat(stream, slot, _DELTA, products))
         dropped, d_products = dropped.to(queries.dtype), d_products.to(queries.dtype)
 
-        shared_d_products.store(d_products)
+        if given(dq_sum) or config.sum_warps < gl.num_warps():
+            shared_d_products.store(d_products)
         if config.sum_warps < gl.num_warps():
             shared_weights = new_tile(inputs.q, config.keys, config.rows)
             shared_weights.store(dropped)
@@ -118,12 +119,12 @@ def sm80_backward_kernel(
         dv = plus_product(dv, dropped, d_out, config.rows, config.step)
         dk = plus_product(dk, d_products, queries, config.rows, config.step)
         _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config)
-        if not config.no_dq:
+        if given(dq_sum):
             dq, behind = plus_product(no_dq, transposed(keys), shared_d_products, config.keys, config.step), step
             if not config.defer:
                 _add_to_dq(dq_sum, dq, span, step, config)
         step, ahead = _after(step, walk, config), _after(ahead, walk, config)
-    if config.defer and steps > 0:
+    if config.defer and given(dq_sum) and steps > 0:
         _add_to_dq(dq_sum, dq, span, behind, config)
     async_copy.wait_group(0)
 
