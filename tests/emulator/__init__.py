@@ -1,4 +1,4 @@
-"""Runs the source of the Hopper kernels on a CPU, in float16.
+"""Runs the source of the Gluon kernels on a CPU, in float16.
 
 It finds wrong indices, accesses out of bounds, deadlocks and buffers released too early. It says nothing about layouts,
 inline PTX or the compiler: those need the GPU tests.
@@ -25,21 +25,34 @@ from tilewise._kernels.portable import decode
 from tilewise._kernels.shared import gpu, merging, trees
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.views import Stride
+from tilewise._kernels.sm80 import fit
 
 # Few processors, so that each program gets several tiles.
 _GPU = gpu.Gpu("emulator", 90, 3, 232448, 1 << 18)
 _NO_EARLY_LAUNCH = {"gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
 
 
-@contextlib.contextmanager
 def emulated_hopper():
+    return _emulating(_GPU)
+
+
+@contextlib.contextmanager
+def emulated_older_card(capability):
+    older = _GPU._replace(capability=capability, shared_memory=gpu._SHARED_MEMORY[capability])
+    with _emulating(older), mock.patch.object(fit, "CAPABILITIES", [capability]):
+        yield
+
+
+@contextlib.contextmanager
+def _emulating(pretended):
     interpret, generator = Launch._first_call, random.Random(0)
 
     def launch(self, programs, arguments):
-        if not self.kernel.fn.__module__.startswith("tilewise._kernels.sm90"):
+        if not self.kernel.fn.__module__.startswith(("tilewise._kernels.sm80", "tilewise._kernels.sm90")):
             return interpret(self, programs, arguments)
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
+            current.warps = self.options.get("num_warps")
             body, values = _emulated(self.kernel.fn), [*map(_argument, arguments)]
             if "warp_specialize" in self.kernel.fn.__code__.co_names:
                 body(*values)
@@ -48,7 +61,7 @@ def emulated_hopper():
         return None
 
     with (
-        mock.patch.object(gpu, "_pretended", [_GPU]),
+        mock.patch.object(gpu, "_pretended", [pretended]),
         mock.patch.object(Launch, "_first_call", launch),
         mock.patch.object(_dispatch, "_plans", {}),
         mock.patch.multiple(decode, **_NO_EARLY_LAUNCH),

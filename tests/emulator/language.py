@@ -8,8 +8,8 @@ import triton.language as tl
 from tests.emulator.machine import Shared
 from tests.emulator.values import NUMPY_TYPES, Pointer, Value, raw
 
-# The program that runs.
-current = SimpleNamespace(program=None)
+# The program that runs, and its count of warps.
+current = SimpleNamespace(program=None, warps=None)
 
 
 def _on_values(function):
@@ -58,6 +58,7 @@ gl = SimpleNamespace(
     broadcast=lambda a, b: [*map(Value, np.broadcast_arrays(raw(a), raw(b)))],
     cast=lambda x, dtype: Value(x).to(dtype),
     convert_layout=lambda x, layout, assert_trivial=False: x,
+    distributed_type=type(Value.type),
     div_rn=_on_values(np.divide),
     fma=_on_values(lambda a, b, c: np.float64(a) * b + c),
     full=lambda shape, value, dtype, layout: Value(np.full(shape, raw(value), NUMPY_TYPES[dtype])),
@@ -69,6 +70,7 @@ gl = SimpleNamespace(
     minimum=_on_values(np.fmin),
     multiple_of=_multiple_of,
     num_programs=lambda axis: Value(current.program.count),
+    num_warps=lambda: current.warps,
     program_id=lambda axis: Value(current.program.index),
     sqrt_rn=_on_values(np.sqrt),
     static_assert=_static_assert,
@@ -110,6 +112,7 @@ STAND_INS = {
     "tma_load": _of_program("load"),
     "tma_store": _of_program("store"),
     "tma_add": _of_program("store", add=True),
+    "mma_v2": _on_values(lambda a, b, total: a.astype(np.float32) @ b.astype(np.float32) + total),
     "warpgroup_mma": _of_program("multiply"),
     "warpgroup_mma_wait": _of_program("await_products"),
     "fence_async_shared": _nothing,
@@ -129,6 +132,7 @@ STAND_INS = {
         reciprocal=lambda x: 1.0 / x,
         tanh=_on_values(np.tanh),
         zero_below=_on_values(lambda x, number, threshold: np.where(number < threshold, np.float32(0), x)),
-        any_in_warp=_on_values(np.any),
+        any_in_warp=lambda flags, in_a_lane=2: Value(np.any(raw(flags))),
+        add_to=lambda pointer, amount: _atomic_add(pointer, amount, None),
     ),
 }

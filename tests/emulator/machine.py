@@ -17,7 +17,7 @@ _SWIZZLE_BYTES = 128
 class Shared:
     """Shared memory, as the positions in one allocation that a view's elements have."""
 
-    layout = "swizzled"
+    layout, type = "swizzled", None
 
     def __init__(self, storage, positions, barriers):
         self.storage, self.positions, self._barriers = storage, positions, barriers

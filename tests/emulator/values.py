@@ -57,6 +57,9 @@ class Value:
     def permute(self, order):
         return Value(self.data.transpose(order))
 
+    def split(self):
+        return self[..., 0], self[..., 1]
+
     def __getitem__(self, index):
         return Value(self.data[index])
 
@@ -90,6 +93,8 @@ _define("floordiv", lambda a, b: (a - np.fmod(a, b)) // b)
 
 class Pointer:
     """Offsets into one tensor. Touching anything before its first element or after its last is an error."""
+
+    type = Value.type
 
     def __init__(self, elements, offsets=0):
         self.elements, self.offsets = elements, np.asarray(offsets, np.int64)

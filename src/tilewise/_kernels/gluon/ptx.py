@@ -88,10 +88,10 @@ def pin_pairs(x: gl.tensor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _vote_code(flags: int) -> str:
-    merged = "".join(f"or.b32 $0, $0, ${flags + index};" for index in range(1, flags))
+    merged = "".join(f"or.b32 $0, $0, ${flags + index};" for index in range(1, flags - 1))
     return f"""{{
         .reg .pred flagged;
-        mov.b32 $0, ${flags}; {merged}
+        or.b32 $0, ${flags}, ${2 * flags - 1}; {merged}
         setp.ne.s32 flagged, $0, 0;
         vote.sync.any.pred flagged, flagged, -1;
     """

@@ -116,9 +116,15 @@ def sm80_key_sweep_kernel(
             shared_weights = new_tile(inputs.q, config.keys, config.rows)
             shared_weights.store(dropped)
             dropped, d_products = shared_weights, shared_d_products
-        dv = plus_product(dv, dropped, d_out, config.rows, config.step)
-        dk = plus_product(dk, d_products, queries, config.rows, config.step)
-        _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config)
+        if config.split:
+            dk = plus_product(dk, d_products, queries, config.rows, config.step)
+            _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config, 1)
+            dv = plus_product(dv, dropped, d_out, config.rows, config.step)
+            _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config, 2)
+        else:
+            dv = plus_product(dv, dropped, d_out, config.rows, config.step)
+            dk = plus_product(dk, d_products, queries, config.rows, config.step)
+            _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config)
         if given(dq_sum):
             dq, behind = plus_product(no_dq, transposed(keys), shared_d_products, config.keys, config.step), step
             if not config.defer:
@@ -163,17 +169,21 @@ def _start_step(
     step: Step,
     exists: gl.tensor,
     config: gl.constexpr,
+    PARTS: gl.constexpr = 3,
 ) -> None:
     first = step.place * config.rows
     corner, count = (span.q_row, step.head, span.q_start + first), gl.where(exists, span.q_length - first, 0)
-    start_copy(stream.q.index(slot), inputs.q, corner, count, config.qk_dim)
-    start_copy(stream.d_out.index(slot), inputs.d_out, corner, count, config.v_dim)
+    if PARTS != 2:
+        start_copy(stream.q.index(slot), inputs.q, corner, count, config.qk_dim, config.pin)
+    if PARTS != 1:
+        start_copy(stream.d_out.index(slot), inputs.d_out, corner, count, config.v_dim, config.pin)
     rows = gl.arange(0, config.rows, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     index, stats = row_index(shape, span, step.head, first), inputs.stats
     planes = stats.base + stats.plane_stride, stats.base + 2 * stats.plane_stride, inputs.deltas
-    for plane in gl.static_range(3):
-        copy_async(stream.stats[plane].index(slot), planes[plane] + index + rows, rows < count)
-    async_copy.commit_group()
+    if PARTS != 1:
+        for plane in gl.static_range(3):
+            copy_async(stream.stats[plane].index(slot), planes[plane] + index + rows, rows < count)
+        async_copy.commit_group()
 
 
 @gluon.jit

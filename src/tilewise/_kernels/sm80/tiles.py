@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     dq_warps: int = 0
     interleaved: bool = False
     down: bool = False
+    split: bool = False
     pin: bool = False
     defer: bool = False
     registers: int | None = None
@@ -42,6 +43,7 @@ class Config(ScoreTraits, MaskTraits):
     dq_warps: int
     interleaved: bool
     down: bool
+    split: bool
     pin: bool
     defer: bool
     qk_dim: int
