@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.experimental.gluon._runtime import GluonJITFunction
 
 from tests.emulator.language import STAND_INS, current
 from tests.emulator.machine import Program, TensorMap
@@ -48,7 +49,7 @@ def _emulating(pretended):
     interpret, generator = Launch._first_call, random.Random(0)
 
     def launch(self, programs, arguments):
-        if not self.kernel.fn.__module__.startswith(("tilewise._kernels.sm80", "tilewise._kernels.sm90")):
+        if not isinstance(self.kernel, GluonJITFunction):
             return interpret(self, programs, arguments)
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)

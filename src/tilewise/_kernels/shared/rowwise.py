@@ -54,7 +54,7 @@ def rows_of_tile(index: tl.tensor, extent: Extent, ROWS: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _last_tile_first(extent: Extent, ROWS: tl.constexpr) -> tuple:
+def last_tile_first(extent: Extent, ROWS: tl.constexpr) -> tuple:
     """The attention kernels go from the first head to the last, so going the other way meets them in L2."""
     return rows_of_tile(tl.num_programs(0) - 1 - tl.program_id(0), extent, ROWS)
 
@@ -66,13 +66,14 @@ def shuffle_columns(x: tl.tensor) -> tl.tensor:
 
 
 def plan_deltas(saved: Saved, cleared: Tensor | None = None) -> Callable[[Saved, Tensor | None], Tensor]:
-    """Each row's dO·O, less the gradient of its log-sum-exp. On the way it can zero a tensor with the same rows."""
+    """Each row's dO·O, less the gradient of its log-sum-exp. On the way it can zero a tensor with the same tiles."""
     programs, extent, tile = row_tiles(saved.out)
     launch, out_strides, d_out_strides = (
         Launch(delta_kernel, saved.out.device),
         *map(strides_of, (saved.out, saved.d_out)),
     )
     cleared_strides, cleared_tile = ((), None) if cleared is None else (strides_of(cleared), row_tiles(cleared)[2])
+    cleared_length = None if cleared is None else cleared.shape[2]
     new_deltas = plan_buffer(saved.out.shape[:3], torch.float32, saved.out.device)
 
     def run(saved: Saved, cleared: Tensor | None) -> Tensor:
@@ -82,7 +83,7 @@ def plan_deltas(saved: Saved, cleared: Tensor | None = None) -> Callable[[Saved,
             View(saved.d_out, *d_out_strides),
             optional_view(cleared, cleared_strides),
         )
-        launch(programs, *views, deltas, extent, tile, cleared_tile)
+        launch(programs, *views, deltas, extent, cleared_length, tile, cleared_tile)
         return deltas if saved.d_lse is None else deltas.sub_(saved.d_lse)
 
     return run
@@ -95,15 +96,17 @@ def delta_kernel(
     cleared: View,
     deltas: tl.tensor,
     extent: Extent,
+    cleared_length: tl.tensor,
     tile: tl.constexpr,
     cleared_tile: tl.constexpr,
 ) -> None:
-    outer, head, first, real = _last_tile_first(extent, tile.rows)
+    outer, head, first, real = last_tile_first(extent, tile.rows)
     out_tile = load_rows(out, run_of_rows(out, outer, head, first, tile.rows), real, tile.dim, tile.width)
     d_out_tile = load_rows(d_out, run_of_rows(d_out, outer, head, first, tile.rows), real, tile.dim, tile.width)
     if cleared_tile is not None:
         zeros = tl.zeros([tile.rows, cleared_tile.width], tl.float32)
-        store_rows(cleared, run_of_rows(cleared, outer, head, first, tile.rows), real, zeros, cleared_tile.dim)
+        inside = first + tl.arange(0, tile.rows) < cleared_length
+        store_rows(cleared, run_of_rows(cleared, outer, head, first, tile.rows), inside, zeros, cleared_tile.dim)
     index = (outer.to(tl.int64) * extent.heads + head) * extent.length + first + tl.arange(0, tile.rows)
     tl.store(deltas + index, tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1), real)
 
@@ -132,7 +135,7 @@ def plan_cast(
 def cast_kernel(
     source: View, target: View, scales: View, factor: tl.tensor, extent: Extent, tile: tl.constexpr, cast: tl.constexpr
 ) -> None:
-    outer, head, first, real = _last_tile_first(extent, tile.rows)
+    outer, head, first, real = last_tile_first(extent, tile.rows)
     values = load_rows(source, run_of_rows(source, outer, head, first, tile.rows), real, tile.dim, tile.width)
     values = (values.to(tl.float32) * scaled_by(factor, scales, outer, head, first)).to(target.base.dtype.element_ty)
     if cast.shuffled:

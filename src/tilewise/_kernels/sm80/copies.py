@@ -8,8 +8,8 @@ from tilewise._kernels.shared.views import View, address
 
 
 @gluon.constexpr_function
-def swizzled(width: int) -> gl.SwizzledSharedLayout:
-    """For 16-bit rows. Any eight of them in a run lie in different banks."""
+def _swizzled(width: int) -> gl.NVMMASharedLayout:
+    """In strips of 64 columns, so that tiles of all widths share the registers that hold a lane's addresses."""
     return gl.NVMMASharedLayout(min(2 * width, 128), 16, 2)
 
 
@@ -21,38 +21,36 @@ def _row_layout(rows: int, warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def new_tile(view: View, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(view.base.dtype.element_ty, [ROWS, WIDTH], swizzled(WIDTH))
+    return gl.allocate_shared_memory(view.base.dtype.element_ty, [ROWS, WIDTH], _swizzled(WIDTH))
 
 
 @gluon.jit
 def new_slots(view: View, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(view.base.dtype.element_ty, [SLOTS, ROWS, WIDTH], swizzled(WIDTH))
+    return gl.allocate_shared_memory(view.base.dtype.element_ty, [SLOTS, ROWS, WIDTH], _swizzled(WIDTH))
 
 
 @gluon.jit
-def _pointers(view: View, corner: gl.tuple, count: gl.tensor, like: gl.base_value, DIM: gl.constexpr, PIN: gl.constexpr = False) -> tuple:
+def _pointers(view: View, corner: gl.tuple, count: gl.tensor, like: gl.base_value, DIM: gl.constexpr) -> tuple:
     """To the tile that starts at an outer index, a head and a row, and which lie in its first `count` rows."""
     LAYOUT: gl.constexpr = _row_layout(like.shape[0], gl.num_warps())
     rows = gl.arange(0, like.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    # With the lane's part kept apart, the rest is constants, and takes no register for each row.
     OF_LANE: gl.constexpr = 4 * gl.num_warps() - 1
     fixed_rows, lane_rows, stride = rows & (-1 - OF_LANE), rows & OF_LANE, view.row_stride.to(gl.int32)
     wanted = fixed_rows < count - lane_rows
     if DIM < like.shape[1]:
         wanted &= columns < DIM
-    if PIN:
-        pointers = address(view, corner[0], corner[1], corner[2] + fixed_rows) + (lane_rows * stride + columns)
-    else:
-        pointers = address(view, corner[0], corner[1], corner[2]) + (lane_rows * stride + columns) + fixed_rows * stride
-    return pointers, wanted
+    pointers = address(view, corner[0], corner[1], corner[2]) + (lane_rows * stride + columns)
+    return pointers + fixed_rows * stride, wanted
 
 
 @gluon.jit
 def start_copy(
-    target: gl.shared_memory_descriptor, view: View, corner: gl.tuple, count: gl.tensor, DIM: gl.constexpr, PIN: gl.constexpr = False
+    target: gl.shared_memory_descriptor, view: View, corner: gl.tuple, count: gl.tensor, DIM: gl.constexpr
 ) -> None:
     """Rows past `count` are not read. They and the padding arrive as zeros."""
-    pointers, wanted = _pointers(view, corner, count, target, DIM, PIN)
+    pointers, wanted = _pointers(view, corner, count, target, DIM)
     copy_async(target, pointers, wanted)
 
 

@@ -1,6 +1,7 @@
 """The forward kernel: a program holds a tile of queries, and keys stream past it.
 
 Keys and values have one buffer each. Values arrive while keys are multiplied, and the next keys while values are.
+Triton places the barriers.
 """
 
 from triton.experimental import gluon
@@ -10,15 +11,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from tilewise._kernels.gluon import softmax
 from tilewise._kernels.gluon.fragments import lane_sums_of, row_numbers
 from tilewise._kernels.gluon.lazy_softmax import raise_lazily
-from tilewise._kernels.gluon.scoring import Rows, fetch, hide_unseen, score_block, where_kept
-from tilewise._kernels.shared.band import band_of_keys
+from tilewise._kernels.gluon.scoring import fetch, hide_unseen, score_block, where_kept
 from tilewise._kernels.shared.extents import Shape
-from tilewise._kernels.shared.integers import block_of, quotient
 from tilewise._kernels.shared.rule import Rule
-from tilewise._kernels.shared.schedule import Schedule, ticket_count, tile_of
+from tilewise._kernels.shared.schedule import Schedule, ticket_count
 from tilewise._kernels.shared.statistics import Stats, row_index, store_stats
 from tilewise._kernels.shared.views import View
-from tilewise._kernels.shared.walks import band_walk, cursor_at, upcoming_block
+from tilewise._kernels.shared.walks import cursor_at, upcoming_block
 from tilewise._kernels.sm80.copies import new_tile, start_copy, store_tile
 from tilewise._kernels.sm80.products import as_left_operand, plus_product, product_layout, transposed
 from tilewise._kernels.sm80.query_tiles import own_queries, start_block
@@ -48,7 +47,7 @@ def sm80_forward_kernel(
     queries = new_tile(q, config.rows, config.qk_width)
     start_copy(queries, q, corner, count, config.qk_dim)
     keys = new_tile(k, config.keys, config.qk_width)
-    start_block(keys, k, rows, walk, walk.start, config.qk_dim, config.pin)
+    start_block(keys, k, rows, walk, walk.start, config.qk_dim)
     if config.in_registers:
         async_copy.wait_group(0)
         queries = as_left_operand(queries, no_products)
@@ -59,11 +58,10 @@ def sm80_forward_kernel(
     for place in range(walk.start, walk.stop):
         block = upcoming_block(cursor_at(walk, place))
         async_copy.wait_group(0)
-        start_block(values, v, rows, walk, place, config.v_dim, config.pin)
-        products = plus_product(no_products, queries, transposed(keys), config.qk_dim, config.step)
-        if config.early:
-            async_copy.wait_group(0)
-            start_block(keys, k, rows, walk, place + 1, config.qk_dim, config.pin)
+        start_block(values, v, rows, walk, place, config.v_dim)
+        products = plus_product(no_products, queries, transposed(keys), config.qk_dim)
+        async_copy.wait_group(0)
+        start_block(keys, k, rows, walk, place + 1, config.qk_dim)
 
         fetched = fetch(rule, rows, block, (), products, config)
         tile, factor, _ = score_block(products, fetched, rule, rows, block.masked, config)
@@ -74,13 +72,10 @@ def sm80_forward_kernel(
         )
         if rose:
             out *= correction[:, None]
-        if not config.early:
-            async_copy.wait_group(0)
-            start_block(keys, k, rows, walk, place + 1, config.qk_dim, config.pin)
         weights = gl.exp2(gl.fma(tile, factors[:, None], -row_max[:, None]))
         lane_sums += lane_sums_of(weights)
         weights = where_kept(weights, weights, rule, rows, block, config).to(values.dtype)
-        out = plus_product(out, weights, values, config.keys, config.step)
+        out = plus_product(out, weights, values, config.keys)
     async_copy.wait_group(0)
 
     row_sum = gl.convert_layout(gl.sum(lane_sums, 1), row_max.type.layout, assert_trivial=True)

@@ -1,7 +1,7 @@
-"""The backward kernel: a program holds a tile of keys and values, and queries and dO stream past it.
+"""The key sweep: a program holds a tile of keys and values, and queries and dO stream past it.
 
-It owns its dK and dV, and adds its share of dQ to a float32 sum, so each score is made once. Scores are transposed,
-keys by queries. Where each warp has keys of its own, they then feed dV and dK straight from registers.
+It owns its dK and dV. Given a `dq_sum`, it also adds its share of dQ, so each score is made once. Scores are
+transposed, keys by queries. Where each warp has keys of its own, they then feed dV and dK straight from registers.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from tilewise._kernels.gluon import ptx
-from tilewise._kernels.gluon.fragments import column_numbers, row_numbers, split_columns
 from tilewise._kernels.gluon.scoring import FUSED_LIMIT, Rows, fetch, finished, score_block, times_slope, where_kept
 from tilewise._kernels.shared.band import band_of_queries
 from tilewise._kernels.shared.extents import Shape, Span
@@ -20,10 +19,11 @@ from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule, ticket_count, tile_of
 from tilewise._kernels.shared.statistics import LOWEST, Stats, row_index
 from tilewise._kernels.shared.versions import copy_async, given
-from tilewise._kernels.shared.views import View, address
+from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import Block, Walk, band_walk, block_count, cursor_at, upcoming_block
 from tilewise._kernels.sm80.copies import new_slots, new_tile, start_copy, store_tile
-from tilewise._kernels.sm80.products import as_left_operand, plus_product, product_layout, transposed
+from tilewise._kernels.sm80.dq_sum import add_to_sum
+from tilewise._kernels.sm80.products import plus_product, product_layout, transposed
 
 _LSE, _REMAINDER, _DELTA = map(gl.constexpr, range(3))
 
@@ -76,33 +76,26 @@ def sm80_key_sweep_kernel(
     keys, values = new_tile(inputs.k, config.keys, config.qk_width), new_tile(inputs.v, config.keys, config.v_width)
     start_copy(keys, inputs.k, (span.kv_row, kv_head, span.k_start + first), count, config.qk_dim)
     start_copy(values, inputs.v, (span.kv_row, kv_head, span.k_start + first), count, config.v_dim)
-    stream, step = _new_stream(inputs, config), Step(share * heads, walk.stop - 1 if config.down else walk.start)
+    stream, step = _new_stream(inputs, config), Step(share * heads, walk.start)
     ahead = step
     for early in gl.static_range(config.slots):
         _start_step(stream, early, inputs, shape, span, ahead, early < steps, config)
-        ahead = _after(ahead, walk, config)
+        ahead = _after(ahead, walk)
 
     no_products = gl.zeros([config.keys, config.rows], gl.float32, product_layout(config.score_warps, gl.num_warps()))
     SUMS: gl.constexpr = product_layout(config.sum_warps, gl.num_warps())
     dk = gl.zeros([config.keys, config.qk_width], gl.float32, SUMS)
     dv = gl.zeros([config.keys, config.v_width], gl.float32, SUMS)
-    if config.in_registers:
-        async_copy.wait_group(config.slots - 1)
-        values = as_left_operand(values, no_products)
     shared_d_products = new_tile(inputs.q, config.keys, config.rows)
-    no_dq = gl.zeros([config.qk_width, config.rows], gl.float32, product_layout(config.dq_warps, gl.num_warps()))
-    dq, behind = no_dq, step
     for index in range(steps):
         slot = index & (config.slots - 1)
         rows = Rows(sequence, step.head, kv_head, span, band, first, rule.factor)
         block = upcoming_block(cursor_at(walk, step.place))
         async_copy.wait_group(config.slots - 1)
-        if config.defer and given(dq_sum):
-            _add_to_dq(dq_sum, dq, span, behind, config)
         queries, d_out = stream.q.index(slot), stream.d_out.index(slot)
-        products = plus_product(no_products, keys, transposed(queries), config.qk_dim, config.step)
+        products = plus_product(no_products, keys, transposed(queries), config.qk_dim)
         weights, slope = _weights(products, stream, slot, block, rows, rule, config)
-        d_weights = plus_product(no_products, values, transposed(d_out), config.v_dim, config.step)
+        d_weights = plus_product(no_products, values, transposed(d_out), config.v_dim)
         dropped = weights
         if rule.dropout is not None:
             kept = where_kept(rule.dropout.keep_scale, weights, rule, rows, block, config)
@@ -116,22 +109,12 @@ def sm80_key_sweep_kernel(
             shared_weights = new_tile(inputs.q, config.keys, config.rows)
             shared_weights.store(dropped)
             dropped, d_products = shared_weights, shared_d_products
-        if config.split:
-            dk = plus_product(dk, d_products, queries, config.rows, config.step)
-            _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config, 1)
-            dv = plus_product(dv, dropped, d_out, config.rows, config.step)
-            _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config, 2)
-        else:
-            dv = plus_product(dv, dropped, d_out, config.rows, config.step)
-            dk = plus_product(dk, d_products, queries, config.rows, config.step)
-            _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config)
+        dv = plus_product(dv, dropped, d_out, config.rows)
+        dk = plus_product(dk, d_products, queries, config.rows)
+        _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config)
         if given(dq_sum):
-            dq, behind = plus_product(no_dq, transposed(keys), shared_d_products, config.keys, config.step), step
-            if not config.defer:
-                _add_to_dq(dq_sum, dq, span, step, config)
-        step, ahead = _after(step, walk, config), _after(ahead, walk, config)
-    if config.defer and given(dq_sum) and steps > 0:
-        _add_to_dq(dq_sum, dq, span, behind, config)
+            add_to_sum(dq_sum, span, step.head, step.place * config.rows, keys, shared_d_products, config)
+        step, ahead = _after(step, walk), _after(ahead, walk)
     async_copy.wait_group(0)
 
     corner = span.kv_row, share, span.k_start + first
@@ -140,13 +123,9 @@ def sm80_key_sweep_kernel(
 
 
 @gluon.jit
-def _after(step: Step, walk: Walk, config: gl.constexpr) -> Step:
-    if config.down:
-        last = step.place == walk.start
-        return Step(step.head + last.to(gl.int32), gl.where(last, walk.stop, step.place) - 1)
-    else:
-        last = step.place + 1 == walk.stop
-        return Step(step.head + last.to(gl.int32), gl.where(last, walk.start, step.place + 1))
+def _after(step: Step, walk: Walk) -> Step:
+    last = step.place + 1 == walk.stop
+    return Step(step.head + last.to(gl.int32), gl.where(last, walk.start, step.place + 1))
 
 
 @gluon.jit
@@ -169,21 +148,17 @@ def _start_step(
     step: Step,
     exists: gl.tensor,
     config: gl.constexpr,
-    PARTS: gl.constexpr = 3,
 ) -> None:
     first = step.place * config.rows
     corner, count = (span.q_row, step.head, span.q_start + first), gl.where(exists, span.q_length - first, 0)
-    if PARTS != 2:
-        start_copy(stream.q.index(slot), inputs.q, corner, count, config.qk_dim, config.pin)
-    if PARTS != 1:
-        start_copy(stream.d_out.index(slot), inputs.d_out, corner, count, config.v_dim, config.pin)
+    start_copy(stream.q.index(slot), inputs.q, corner, count, config.qk_dim)
+    start_copy(stream.d_out.index(slot), inputs.d_out, corner, count, config.v_dim)
     rows = gl.arange(0, config.rows, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     index, stats = row_index(shape, span, step.head, first), inputs.stats
     planes = stats.base + stats.plane_stride, stats.base + 2 * stats.plane_stride, inputs.deltas
-    if PARTS != 1:
-        for plane in gl.static_range(3):
-            copy_async(stream.stats[plane].index(slot), planes[plane] + index + rows, rows < count)
-        async_copy.commit_group()
+    for plane in gl.static_range(3):
+        copy_async(stream.stats[plane].index(slot), planes[plane] + index + rows, rows < count)
+    async_copy.commit_group()
 
 
 @gluon.jit
@@ -204,33 +179,7 @@ def _weights(
     tile, factor, lse = scores.tile, gl.to_tensor(scores.factor), _stat(stream, slot, _LSE, products)
     if block.masked | huge:
         tile = finished(scores, fetched, rule, rows, masked=True, config=config)
+        # A row without keys has -inf, as have all its scores.
         tile -= gl.maximum(lse, LOWEST)
         factor, lse = gl.to_tensor(1.0), _stat(stream, slot, _REMAINDER, products)
     return gl.exp2(gl.fma(tile, factor, -lse)), scores.slope
-
-
-@gluon.jit
-def _add_to_dq(
-    dq_sum: View,
-    dq: gl.tensor,
-    span: Span,
-    step: Step,
-    config: gl.constexpr,
-) -> None:
-    """Transposed, so that eight lanes add to one 32-byte sector."""
-    first, columns = step.place * config.rows, row_numbers(dq)[:, None]
-    OF_LANE: gl.constexpr = 16 * config.dq_warps - 9
-    fixed_rows, lane_rows = split_columns(dq, 0)
-    pointers = address(dq_sum, span.q_row, step.head, span.q_start + first)
-    pointers += _offsets(lane_rows, columns & OF_LANE, config)
-    pointers += _offsets(fixed_rows, columns & (-1 - OF_LANE), config)
-    ptx.add_to(pointers, gl.where(fixed_rows < span.q_length - first - lane_rows, dq, 0.0))
-
-
-@gluon.jit
-def _offsets(rows: gl.tensor, columns: gl.tensor, config: gl.constexpr) -> gl.tensor:
-    if config.interleaved:
-        offsets = (rows >> 3) * (8 * config.qk_width) + (rows & 1) * 32 + (rows & 6) * 4 + ((columns >> 3) * 64 + (columns & 7))
-    else:
-        offsets = rows * config.qk_width + columns
-    return offsets

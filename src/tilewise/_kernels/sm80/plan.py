@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from tilewise._kernels import Backward
-from tilewise._kernels.shared.buffers import allocator, outline_of, plan_buffer
+from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import shape_of
-from tilewise._kernels.shared.integers import padded
-from tilewise._kernels.sm80.fit import can_copy
 from tilewise._kernels.shared.launch import Launch
-from tilewise._kernels.shared.rowwise import plan_cast, plan_deltas
+from tilewise._kernels.shared.rowwise import plan_deltas
 from tilewise._kernels.shared.rule import plan_rule
 from tilewise._kernels.shared.schedule import plan_schedule
 from tilewise._kernels.shared.shares import KeyGradients
 from tilewise._kernels.shared.statistics import Fill, Stats, stats_argument
-from tilewise._kernels.shared.views import View, is_aligned, strides_of
-from tilewise._kernels.sm80.key_sweep import Inputs, sm80_key_sweep_kernel
+from tilewise._kernels.shared.views import View, strides_of
+from tilewise._kernels.sm80.dq_sum import plan_sum
+from tilewise._kernels.sm80.fit import can_copy
 from tilewise._kernels.sm80.forward import sm80_forward_kernel
+from tilewise._kernels.sm80.key_sweep import Inputs, sm80_key_sweep_kernel
 from tilewise._kernels.sm80.query_sweep import sm80_query_sweep_kernel
 from tilewise._kernels.sm80.tiles import Kernel, configure, sizes_for
 from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
@@ -54,19 +54,15 @@ def _with_dense_gradient(saved: Saved) -> Saved:
 
 
 def _plan_one_sweep(problem: Problem, tensors: Tensors, saved: Saved) -> Backward:
-    width, spare_rows = padded(problem.qk_dim, 64), sizes_for("key_sweep", problem).rows
-    sum_outline = torch.empty(*tensors.q.shape[:3], width, dtype=torch.float32, device="meta")
-    # A sequence's last block adds zeros to whatever rows follow it.
-    allocate_sum = plan_buffer([sum_outline.numel() + spare_rows * width], torch.float32, problem.device)
-    make_deltas, cast = plan_deltas(saved, sum_outline), plan_cast(sum_outline, outline_of(tensors.q), problem.device)
+    outline, allocate_sum, finish = plan_sum(problem, tensors.q, sizes_for("key_sweep", problem).rows)
+    make_deltas, sum_strides = plan_deltas(saved, outline), strides_of(outline)
     make_inputs, key_sweep = _plan_inputs(tensors, saved), _plan_key_sweep(problem, tensors)
-    sum_strides, allocate_dq = strides_of(sum_outline), allocator(tensors.q)
 
     def run(tensors: Tensors, saved: Saved) -> Gradients:
         dq_sum = allocate_sum()
         deltas = make_deltas(saved, dq_sum)
         dk, dv = key_sweep(tensors, make_inputs(tensors, saved, deltas), View(dq_sum, *sum_strides))
-        return Gradients(cast(dq_sum, allocate_dq(), float(problem.scale), None), dk, dv, None, deltas)
+        return Gradients(finish(dq_sum), dk, dv, None, deltas)
 
     return run
 
@@ -121,7 +117,7 @@ def _plan_kernel(
     """Launches a kernel, with the arguments that all three end in."""
     sizes = sizes_for(kernel, problem)
     config = configure(problem, tensors, sizes, by_keys=kernel == "key_sweep")
-    launch = Launch(_KERNELS[kernel], problem.device, num_warps=sizes.warps, maxnreg=sizes.registers)
+    launch = Launch(_KERNELS[kernel], problem.device, num_warps=sizes.warps)
     tickets, schedule = plan_schedule(problem, tensors, config, heads, token_bytes)
     shape, rule = shape_of(problem), plan_rule(problem, tensors)
     return lambda tensors, *own: launch(tickets, *own, shape, schedule(tensors), rule(tensors), config)

@@ -34,7 +34,7 @@ def sm80_query_sweep_kernel(
     values = new_tile(inputs.v, config.keys, config.v_width)
     start_copy(queries, inputs.q, corner, count, config.qk_dim)
     start_copy(d_out, inputs.d_out, corner, count, config.v_dim)
-    start_block(values, inputs.v, rows, walk, walk.start, config.v_dim, config.pin)
+    start_block(values, inputs.v, rows, walk, walk.start, config.v_dim)
     index = row_index(shape, rows.span, rows.head, rows.first + row_numbers(no_products))
     lse, remainder, delta = load_stats(inputs.stats, inputs.deltas, index, row_numbers(no_products) < count)
     if config.in_registers:
@@ -46,11 +46,11 @@ def sm80_query_sweep_kernel(
     for place in range(walk.start, walk.stop):
         block = upcoming_block(cursor_at(walk, place))
         async_copy.wait_group(0)
-        start_block(keys, inputs.k, rows, walk, place, config.qk_dim, config.pin)
-        d_weights = plus_product(no_products, d_out, transposed(values), config.v_dim, config.step)
+        start_block(keys, inputs.k, rows, walk, place, config.qk_dim)
+        d_weights = plus_product(no_products, d_out, transposed(values), config.v_dim)
         async_copy.wait_group(0)
-        start_block(values, inputs.v, rows, walk, place + 1, config.v_dim, config.pin)
-        products = plus_product(no_products, queries, transposed(keys), config.qk_dim, config.step)
+        start_block(values, inputs.v, rows, walk, place + 1, config.v_dim)
+        products = plus_product(no_products, queries, transposed(keys), config.qk_dim)
 
         fetched = fetch(rule, rows, block, (), products, config)
         scores = score_block(products, fetched, rule, rows, block.masked, config)
@@ -59,6 +59,6 @@ def sm80_query_sweep_kernel(
         if rule.dropout is not None:
             d_weights *= where_kept(rule.dropout.keep_scale, weights, rule, rows, block, config)
         d_products = times_slope(weights, scores.slope, config) * (d_weights - delta[:, None])
-        dq = plus_product(dq, d_products.to(keys.dtype), keys, config.keys, config.step)
+        dq = plus_product(dq, d_products.to(keys.dtype), keys, config.keys)
     async_copy.wait_group(0)
     store_tile(dq_view, corner, count, dq * rule.scale, config.qk_dim)

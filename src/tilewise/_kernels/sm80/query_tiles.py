@@ -26,9 +26,9 @@ def own_queries(schedule: Schedule, shape: Shape, rule: Rule, config: gl.constex
 
 @gluon.jit
 def start_block(
-    target: gl.shared_memory_descriptor, view: View, rows: Rows, walk: Walk, place: gl.tensor, DIM: gl.constexpr, PIN: gl.constexpr
+    target: gl.shared_memory_descriptor, view: View, rows: Rows, walk: Walk, place: gl.tensor, DIM: gl.constexpr
 ) -> None:
     """Starts to copy keys or values, as a group of its own. Past the walk's end it reads nothing."""
     first, end = place * target.shape[0], gl.minimum(walk.stop * target.shape[0], rows.span.k_length)
-    start_copy(target, view, (rows.span.kv_row, rows.kv_head, rows.span.k_start + first), end - first, DIM, PIN)
+    start_copy(target, view, (rows.span.kv_row, rows.kv_head, rows.span.k_start + first), end - first, DIM)
     async_copy.commit_group()
