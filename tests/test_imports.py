@@ -10,7 +10,7 @@ import tilewise
 ROOT = Path(tilewise.__file__).parent
 _BASE = {"_problem", "_mods", "_schedules", "_kernels"}
 _SHARED = _BASE | {"_kernels.shared"}
-_BACKENDS = {"_kernels.gluon", "_kernels.sm90", "_kernels.portable", "_kernels.pytorch"}
+_BACKENDS = {"_kernels.gluon", "_kernels.sm80", "_kernels.sm90", "_kernels.portable", "_kernels.pytorch"}
 _CORE = _SHARED | _BACKENDS | {"_kernels.*", "_checks", "_choice", "_dispatch"}
 ALLOWED = {
     "_problem": set(),
@@ -20,6 +20,7 @@ ALLOWED = {
     "_kernels": {"_problem"},
     "_kernels.shared": _BASE,
     "_kernels.gluon": _SHARED,
+    "_kernels.sm80": _SHARED | {"_kernels.gluon"},
     "_kernels.sm90": _SHARED | {"_kernels.gluon"},
     "_kernels.portable": _SHARED,
     "_kernels.pytorch": _SHARED,

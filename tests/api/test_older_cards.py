@@ -1,41 +1,12 @@
-"""The sm_80 kernels, with the tiles of sm_80 and of sm_89. Any GPU can run them, and without one they are emulated."""
-
-import contextlib
-import functools
-from unittest import mock
+"""The sm_80 kernels, with the tiles of sm_80 and of sm_89."""
 
 import pytest
 import torch
 
 import tilewise
-from tests.emulator import emulated_older_card
-from tests.support.backends import CPU, CUDA, HAS_GPU, Backend, entered
 from tests.support.memory import assert_same_bits
 from tests.support.oracle import check_dense, check_packed, results_of
-from tilewise import _dispatch
 from tilewise._kernels.portable import tuning
-from tilewise._kernels.shared import gpu
-from tilewise._kernels.sm80 import fit
-
-
-@contextlib.contextmanager
-def _on_this_gpu(capability):
-    real = gpu.required_gpu(torch.device("cuda", torch.cuda.current_device()))
-    if real.shared_memory < gpu._SHARED_MEMORY[capability]:
-        pytest.skip("this GPU has too little shared memory")
-    older = real._replace(shared_memory=gpu._SHARED_MEMORY[capability])
-    with (
-        mock.patch.object(gpu, "_pretended", [older]),
-        mock.patch.object(fit, "CAPABILITIES", [real.capability]),
-        mock.patch.object(_dispatch, "_plans", {}),
-    ):
-        yield
-
-
-@pytest.fixture
-def card(request):
-    context = functools.partial(_on_this_gpu if HAS_GPU else emulated_older_card, getattr(request, "param", 80))
-    yield from entered(Backend("triton", CUDA if HAS_GPU else CPU, context))
 
 
 def _takes(q, k, v, **options):

@@ -1,4 +1,4 @@
-"""The portable kernels compile for each generation of GPU, within its shared memory."""
+"""The portable and sm_80 kernels compile for each generation of GPU, within its shared memory."""
 
 import subprocess
 import sys
@@ -9,13 +9,15 @@ from tests.compile.variants import PORTABLE, compile_elsewhere
 from tilewise._kernels.shared.versions import ptxas_may_miscompile
 
 _SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
-# sm_89 has the least shared memory, so it compiles all but the narrowest plain call. The GPU tests run them on sm_90.
+# sm_89 has the least shared memory, so it compiles every call. The GPU tests run them on sm_90.
 _CALLS = {
-    80: ["64", "decode"],
-    89: [call for call in PORTABLE if call != "64"],
+    80: ["128", "decode"],
+    89: [*PORTABLE],
     90: ["256", "decode"],
     100: ["256", "decode", "fp8"],
 }
+_PORTABLE, _SM80 = {"forward", "key_sweep", "query_sweep"}, {"sm80_forward", "sm80_key_sweep", "sm80_query_sweep"}
+_TRAINING = {80: _SM80, 89: _PORTABLE | _SM80 | {"finish_dq"}, 90: _PORTABLE, 100: _PORTABLE}
 
 
 @pytest.mark.parametrize("capability", _SHARED_MEMORY)
@@ -24,7 +26,7 @@ def test_kernels_fit(capability):
         kernel for call in compile_elsewhere("portable", _CALLS[capability], capability).values() for kernel in call
     ]
     names = {kernel["name"].removesuffix("_kernel") for kernel in kernels}
-    assert names >= {"forward", "key_sweep", "query_sweep", "delta", "decode", "merge", "append"}
+    assert names >= _TRAINING[capability] | {"delta", "decode", "merge", "append"}
     assert max(kernel["shared"] for kernel in kernels) <= _SHARED_MEMORY[capability]
 
 

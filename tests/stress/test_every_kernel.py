@@ -20,6 +20,7 @@ from tests.support.caches import filled_cache, paged, rotary_tables
 from tests.support.flex import bound, relative_bias
 from tests.support.fp8 import E4M3, dequantized
 from tests.support.oracle import results_of
+from tilewise._kernels.sm80 import fit
 from tilewise._kernels.sm90 import tiles
 
 HOST = Backend("torch", CPU)
@@ -135,6 +136,11 @@ STEPS = {
     "fp8 latent chosen": (functools.partial(_latent_chosen, E4M3), ["fp8 cache"], ["{chosen}"]),
     "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),
 }
+SM80_FORWARD, SM80_KEYS = "sm80.forward.sm80_forward", "sm80.key_sweep.sm80_key_sweep"
+SM80_STEPS = {
+    "dense 128": {SM80_FORWARD, SM80_KEYS, "sm80.dq_sum.finish_dq"},
+    "packed deterministic": {SM80_FORWARD, SM80_KEYS, "sm80.query_sweep.sm80_query_sweep"},
+}
 
 
 def _named(kernels, backend_name):
@@ -167,7 +173,8 @@ def _run(backend, call, arguments, options):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_attention_kernels(backend, launched, step):
+def test_attention_kernels(backend, launched, step, monkeypatch):
+    monkeypatch.setattr(fit, "CAPABILITIES", ())
     build, features, kernels = STEPS[step]
     if backend.name == "torch":
         pytest.skip("it has no kernels")
@@ -178,6 +185,14 @@ def test_attention_kernels(backend, launched, step):
     assert _named([SHORT if short and kernel == FORWARD else kernel for kernel in kernels], backend.name) <= launched
     assert (SHORT in launched) == short
     assert SURVEY in launched or (step, backend.name) != ("staged bias", "hopper")
+    torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("step", SM80_STEPS)
+def test_sm80_kernels(card, launched, step):
+    call = STEPS[step][0]()
+    found = _run(card, *call)
+    assert SM80_STEPS[step] <= launched
     torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
 
 
@@ -211,4 +226,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE}
+    assert defined == listed.union({QUANTIZE, SHORT, SURVEY, WRITE}, *SM80_STEPS.values())
