@@ -98,6 +98,11 @@ _OTHER: dict[Kernel, dict[int, TileSizes]] = {
         512: TileSizes(16, 16, 4, 1),
     },
 }
+# This needs sm_80's 163 KB under some options, and makes the backward pass a quarter faster.
+_SM80: dict[Kernel, dict[int, TileSizes]] = {
+    **_OTHER,
+    "query_sweep": _OTHER["query_sweep"] | {256: TileSizes(64, 32, 4, 2)},
+}
 _FLOAT32: dict[Kernel, dict[int, TileSizes]] = {
     "forward": {
         64: TileSizes(64, 32, 8, 2),
@@ -142,7 +147,7 @@ _HOPPER_DECODE_PAGED = DecodeSizes(16384, 4, 5, 2)
 
 
 def tile_for(kernel: Kernel, gpu: Gpu, dtype: torch.dtype, width: int) -> TileSizes:
-    table = _FLOAT32 if dtype == torch.float32 else _HOPPER if gpu.capability == 90 else _OTHER
+    table = _FLOAT32 if dtype == torch.float32 else {80: _SM80, 90: _HOPPER}.get(gpu.capability, _OTHER)
     tile, tuned = table[kernel][width], tuned_tile(gpu.name, kernel, dtype, width)
     return tile if tuned is None or tuned == tile[:4] else TileSizes(*tuned)
 

@@ -25,11 +25,6 @@ def new_tile(view: View, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_m
 
 
 @gluon.jit
-def new_slots(view: View, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(view.base.dtype.element_ty, [SLOTS, ROWS, WIDTH], _swizzled(WIDTH))
-
-
-@gluon.jit
 def _pointers(view: View, corner: gl.tuple, count: gl.tensor, like: gl.base_value, DIM: gl.constexpr) -> tuple:
     """To the tile that starts at an outer index, a head and a row, and which lie in its first `count` rows."""
     LAYOUT: gl.constexpr = _row_layout(like.shape[0], gl.num_warps())

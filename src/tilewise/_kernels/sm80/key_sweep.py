@@ -21,7 +21,7 @@ from tilewise._kernels.shared.statistics import LOWEST, Stats, row_index
 from tilewise._kernels.shared.versions import copy_async, given
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import Block, Walk, band_walk, block_count, cursor_at, upcoming_block
-from tilewise._kernels.sm80.copies import new_slots, new_tile, start_copy, store_tile
+from tilewise._kernels.sm80.copies import new_tile, start_copy, store_tile
 from tilewise._kernels.sm80.dq_sum import add_to_sum
 from tilewise._kernels.sm80.products import plus_product, product_layout, transposed
 
@@ -38,7 +38,10 @@ class Inputs(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Slots in shared memory. `stats` has those of the log-sum-exp, of its remainder and of delta."""
+    """A block of queries in shared memory. The next arrives while dQ is made, and a second buffer gains nothing.
+
+    `stats` holds the log-sum-exp, its remainder and delta.
+    """
 
     q: Any
     d_out: Any
@@ -77,10 +80,7 @@ def sm80_key_sweep_kernel(
     start_copy(keys, inputs.k, (span.kv_row, kv_head, span.k_start + first), count, config.qk_dim)
     start_copy(values, inputs.v, (span.kv_row, kv_head, span.k_start + first), count, config.v_dim)
     stream, step = _new_stream(inputs, config), Step(share * heads, walk.start)
-    ahead = step
-    for early in gl.static_range(config.slots):
-        _start_step(stream, early, inputs, shape, span, ahead, early < steps, config)
-        ahead = _after(ahead, walk)
+    _start_step(stream, inputs, shape, span, step, steps > 0, config)
 
     no_products = gl.zeros([config.keys, config.rows], gl.float32, product_layout(config.score_warps, gl.num_warps()))
     SUMS: gl.constexpr = product_layout(config.sum_warps, gl.num_warps())
@@ -88,20 +88,18 @@ def sm80_key_sweep_kernel(
     dv = gl.zeros([config.keys, config.v_width], gl.float32, SUMS)
     shared_d_products = new_tile(inputs.q, config.keys, config.rows)
     for index in range(steps):
-        slot = index & (config.slots - 1)
         rows = Rows(sequence, step.head, kv_head, span, band, first, rule.factor)
         block = upcoming_block(cursor_at(walk, step.place))
-        async_copy.wait_group(config.slots - 1)
-        queries, d_out = stream.q.index(slot), stream.d_out.index(slot)
-        products = plus_product(no_products, keys, transposed(queries), config.qk_dim)
-        weights, slope = _weights(products, stream, slot, block, rows, rule, config)
-        d_weights = plus_product(no_products, values, transposed(d_out), config.v_dim)
+        async_copy.wait_group(0)
+        products = plus_product(no_products, keys, transposed(stream.q), config.qk_dim)
+        weights, slope = _weights(products, stream, block, rows, rule, config)
+        d_weights = plus_product(no_products, values, transposed(stream.d_out), config.v_dim)
         dropped = weights
         if rule.dropout is not None:
             kept = where_kept(rule.dropout.keep_scale, weights, rule, rows, block, config)
             dropped, d_weights = weights * kept, d_weights * kept
-        d_products = times_slope(weights, slope, config) * (d_weights - _stat(stream, slot, _DELTA, products))
-        dropped, d_products = dropped.to(queries.dtype), d_products.to(queries.dtype)
+        d_products = times_slope(weights, slope, config) * (d_weights - _stat(stream, _DELTA, products))
+        dropped, d_products = dropped.to(keys.dtype), d_products.to(keys.dtype)
 
         if given(dq_sum) or config.sum_warps < gl.num_warps():
             shared_d_products.store(d_products)
@@ -109,12 +107,13 @@ def sm80_key_sweep_kernel(
             shared_weights = new_tile(inputs.q, config.keys, config.rows)
             shared_weights.store(dropped)
             dropped, d_products = shared_weights, shared_d_products
-        dv = plus_product(dv, dropped, d_out, config.rows)
-        dk = plus_product(dk, d_products, queries, config.rows)
-        _start_step(stream, slot, inputs, shape, span, ahead, index + config.slots < steps, config)
+        dv = plus_product(dv, dropped, stream.d_out, config.rows)
+        dk = plus_product(dk, d_products, stream.q, config.rows)
+        ahead = _after(step, walk)
+        _start_step(stream, inputs, shape, span, ahead, index + 1 < steps, config)
         if given(dq_sum):
             add_to_sum(dq_sum, span, step.head, step.place * config.rows, keys, shared_d_products, config)
-        step, ahead = _after(step, walk), _after(ahead, walk)
+        step = ahead
     async_copy.wait_group(0)
 
     corner = span.kv_row, share, span.k_start + first
@@ -133,53 +132,44 @@ def _new_stream(inputs: Inputs, config: gl.constexpr) -> Stream:
     stats: gl.tuple = ()
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     for _ in gl.static_range(3):
-        stats += (gl.allocate_shared_memory(gl.float32, [config.slots, config.rows], PLAIN),)
-    queries = new_slots(inputs.q, config.slots, config.rows, config.qk_width)
-    return Stream(queries, new_slots(inputs.d_out, config.slots, config.rows, config.v_width), stats)
+        stats += (gl.allocate_shared_memory(gl.float32, [config.rows], PLAIN),)
+    queries = new_tile(inputs.q, config.rows, config.qk_width)
+    return Stream(queries, new_tile(inputs.d_out, config.rows, config.v_width), stats)
 
 
 @gluon.jit
 def _start_step(
-    stream: Stream,
-    slot: gl.tensor,
-    inputs: Inputs,
-    shape: Shape,
-    span: Span,
-    step: Step,
-    exists: gl.tensor,
-    config: gl.constexpr,
+    stream: Stream, inputs: Inputs, shape: Shape, span: Span, step: Step, exists: gl.tensor, config: gl.constexpr
 ) -> None:
     first = step.place * config.rows
     corner, count = (span.q_row, step.head, span.q_start + first), gl.where(exists, span.q_length - first, 0)
-    start_copy(stream.q.index(slot), inputs.q, corner, count, config.qk_dim)
-    start_copy(stream.d_out.index(slot), inputs.d_out, corner, count, config.v_dim)
+    start_copy(stream.q, inputs.q, corner, count, config.qk_dim)
+    start_copy(stream.d_out, inputs.d_out, corner, count, config.v_dim)
     rows = gl.arange(0, config.rows, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     index, stats = row_index(shape, span, step.head, first), inputs.stats
     planes = stats.base + stats.plane_stride, stats.base + 2 * stats.plane_stride, inputs.deltas
     for plane in gl.static_range(3):
-        copy_async(stream.stats[plane].index(slot), planes[plane] + index + rows, rows < count)
+        copy_async(stream.stats[plane], planes[plane] + index + rows, rows < count)
     async_copy.commit_group()
 
 
 @gluon.jit
-def _stat(stream: Stream, slot: gl.tensor, PLANE: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    return stream.stats[PLANE].index(slot).load(gl.SliceLayout(0, like.type.layout))[None, :]
+def _stat(stream: Stream, PLANE: gl.constexpr, like: gl.tensor) -> gl.tensor:
+    return stream.stats[PLANE].load(gl.SliceLayout(0, like.type.layout))[None, :]
 
 
 @gluon.jit
-def _weights(
-    products: gl.tensor, stream: Stream, slot: gl.tensor, block: Block, rows: Rows, rule: Rule, config: gl.constexpr
-) -> tuple:
+def _weights(products: gl.tensor, stream: Stream, block: Block, rows: Rows, rule: Rule, config: gl.constexpr) -> tuple:
     """The weights, and the scores' slope. A whole block of moderate scores takes one instruction ahead of exp2."""
     IN_A_LANE: gl.constexpr = max(config.rows // 32, 1)
-    every_lse = stream.stats[_LSE].index(slot).load(gl.BlockedLayout([IN_A_LANE], [32], [gl.num_warps()], [0]))
+    every_lse = stream.stats[_LSE].load(gl.BlockedLayout([IN_A_LANE], [32], [gl.num_warps()], [0]))
     huge = ptx.any_in_warp(gl.abs(every_lse) >= FUSED_LIMIT, IN_A_LANE)
     fetched = fetch(rule, rows, block, (), products, config)
     scores = score_block(products, fetched, rule, rows, block.masked, config)
-    tile, factor, lse = scores.tile, gl.to_tensor(scores.factor), _stat(stream, slot, _LSE, products)
+    tile, factor, lse = scores.tile, gl.to_tensor(scores.factor), _stat(stream, _LSE, products)
     if block.masked | huge:
         tile = finished(scores, fetched, rule, rows, masked=True, config=config)
         # A row without keys has -inf, as have all its scores.
         tile -= gl.maximum(lse, LOWEST)
-        factor, lse = gl.to_tensor(1.0), _stat(stream, slot, _REMAINDER, products)
+        factor, lse = gl.to_tensor(1.0), _stat(stream, _REMAINDER, products)
     return gl.exp2(gl.fma(tile, factor, -lse)), scores.slope

@@ -15,15 +15,14 @@ Kernel = Literal["forward", "key_sweep", "query_sweep"]
 class Sizes(NamedTuple):
     """Queries by keys. With `in_registers`, a program keeps its tiles of queries and dO there.
 
-    The rest is for the key sweep. Its blocks of queries have one or two `slots`. Of its warps, `score_warps` lie along
-    the keys of the scores, `sum_warps` along those of dK and dV, and `dq_warps` along the head dim of dQ.
+    Of the key sweep's warps, `score_warps` lie along the keys of the scores, `sum_warps` along those of dK and dV, and
+    `dq_warps` along the head dim of dQ.
     """
 
     rows: int
     keys: int
     warps: int
     in_registers: bool = False
-    slots: int = 1
     score_warps: int = 1
     sum_warps: int = 1
     dq_warps: int = 1
@@ -36,7 +35,6 @@ class Config(ScoreTraits, MaskTraits):
     rows: int
     keys: int
     in_registers: bool
-    slots: int
     score_warps: int
     sum_warps: int
     dq_warps: int
@@ -47,14 +45,14 @@ class Config(ScoreTraits, MaskTraits):
     windowed: bool
 
 
-# By the larger padded head dim, and timed on a Hopper GPU that ran sm_80's instructions. Where a tile has 4 warps, two
-# programs share an SM. A warp with 32 rows of a product reads half as much shared memory for it as one with 16.
+# By the larger padded head dim, and timed on a Hopper GPU that ran sm_80's instructions. A warp with 32 rows of a
+# product loads its right operand half as often as one with 16.
 _IN_163_KB: dict[Kernel, dict[int, Sizes]] = {
     "forward": {64: Sizes(128, 64, 4, in_registers=True), 128: Sizes(128, 64, 4), 256: Sizes(128, 64, 8)},
     "key_sweep": {
-        64: Sizes(32, 128, 4, slots=2, score_warps=4, sum_warps=4, dq_warps=2),
+        64: Sizes(32, 128, 4, score_warps=4, sum_warps=4, dq_warps=2),
         # 14% faster than warps of 16 keys each, though their weights would stay in registers.
-        128: Sizes(64, 128, 8, slots=2, score_warps=4, sum_warps=4, dq_warps=4),
+        128: Sizes(64, 128, 8, score_warps=4, sum_warps=4, dq_warps=4),
         256: Sizes(64, 64, 8, score_warps=2, sum_warps=2, dq_warps=4),
     },
     "query_sweep": {64: Sizes(128, 64, 4), 128: Sizes(128, 32, 4), 256: Sizes(128, 32, 8)},
@@ -67,7 +65,7 @@ _IN_99_KB: dict[Kernel, dict[int, Sizes]] = {
     },
     "key_sweep": {
         64: Sizes(32, 128, 4, score_warps=4, sum_warps=4, dq_warps=2),
-        128: Sizes(32, 128, 8, score_warps=8, sum_warps=8, dq_warps=4),
+        128: Sizes(32, 128, 8, score_warps=4, sum_warps=4, dq_warps=4),
         256: Sizes(16, 64, 8, score_warps=4, sum_warps=2, dq_warps=8),
     },
     "query_sweep": {64: Sizes(128, 64, 4), 128: Sizes(128, 64, 8, in_registers=True), 256: Sizes(64, 32, 4)},
@@ -87,7 +85,6 @@ def configure(problem: Problem, tensors: Tensors, sizes: Sizes, by_keys: bool) -
         rows=sizes.rows,
         keys=sizes.keys,
         in_registers=sizes.in_registers,
-        slots=sizes.slots,
         score_warps=sizes.score_warps,
         sum_warps=sizes.sum_warps,
         dq_warps=min(sizes.dq_warps, qk_width // 16),
