@@ -3,7 +3,8 @@
     TILEWISE_AS_SM=80 python scripts/older_gpu.py bench headline --contenders flash
     TILEWISE_AS_SM=89 pytest -p scripts.older_gpu -n 16 tests/fuzz
 
-Clocks, caches and the count of processors stay the H100's, so its times say only roughly how those cards would do.
+Clocks, caches, the count of processors and how many programs share one stay the H100's, so its times say only roughly
+how those cards would do.
 """
 
 import os
