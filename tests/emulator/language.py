@@ -9,8 +9,8 @@ from tests.emulator import narrow
 from tests.emulator.machine import Shared
 from tests.emulator.values import NUMPY_TYPES, Pointer, Value, raw
 
-# The program that runs.
-current = SimpleNamespace(program=None)
+# The program that runs, and its count of warps.
+current = SimpleNamespace(program=None, warps=None)
 
 
 def _on_values(function):
@@ -59,6 +59,7 @@ gl = SimpleNamespace(
     broadcast=lambda a, b: [*map(Value, np.broadcast_arrays(raw(a), raw(b)))],
     cast=lambda x, dtype: Value(x).to(dtype),
     convert_layout=lambda x, layout, assert_trivial=False: x,
+    distributed_type=type(Value.type),
     div_rn=_on_values(np.divide),
     fma=_on_values(lambda a, b, c: np.float64(a) * b + c),
     full=lambda shape, value, dtype, layout: Value(np.full(shape, raw(value), NUMPY_TYPES[dtype])),
@@ -70,7 +71,7 @@ gl = SimpleNamespace(
     minimum=_on_values(np.fmin),
     multiple_of=_multiple_of,
     num_programs=lambda axis: Value(current.program.count),
-    num_warps=lambda: 4,
+    num_warps=lambda: current.warps,
     program_id=lambda axis: Value(current.program.index),
     split=lambda x: (x[..., 0], x[..., 1]),
     sqrt_rn=_on_values(np.sqrt),
@@ -113,6 +114,7 @@ STAND_INS = {
     "tma_load": _of_program("load"),
     "tma_store": _of_program("store"),
     "tma_add": _of_program("store", add=True),
+    "mma_v2": _on_values(lambda a, b, total: a.astype(np.float32) @ b.astype(np.float32) + total),
     "warpgroup_mma": _of_program("multiply"),
     "warpgroup_mma_wait": _of_program("await_products"),
     "fence_async_shared": _nothing,
@@ -139,6 +141,7 @@ STAND_INS = {
         split_bytes=lambda x: (x.to(tl.int8), (x >> 8).to(tl.int8)),
         split_fma=lambda *operands: map(Value, narrow.split_fma(*map(raw, operands))),
         keep_branch=_nothing,
-        any_in_warp=_on_values(np.any),
+        any_in_warp=lambda flags, in_a_lane=2: Value(np.any(raw(flags))),
+        add_to=lambda pointer, amount: _atomic_add(pointer, amount, None),
     ),
 }
