@@ -21,6 +21,7 @@ from tests.support.flex import bound, relative_bias
 from tests.support.fp8 import E4M3, dequantized
 from tests.support.fp8_fast import fast_cached_attention, relative_error
 from tests.support.oracle import results_of
+from tilewise._kernels.sm80 import fit
 from tilewise._kernels.sm90 import tiles
 
 HOST = Backend("torch", CPU)
@@ -138,6 +139,11 @@ STEPS = {
     "fp8 latent chosen": (functools.partial(_latent_chosen, E4M3), ["fp8 cache"], ["{chosen}"]),
     "fp8": (_fp8, ["fp8"], [CAST, FORWARD]),
 }
+SM80_FORWARD, SM80_KEYS = "sm80.forward.sm80_forward", "sm80.key_sweep.sm80_key_sweep"
+SM80_STEPS = {
+    "dense 128": {SM80_FORWARD, SM80_KEYS, "sm80.dq_sum.finish_dq"},
+    "packed deterministic": {SM80_FORWARD, SM80_KEYS, "sm80.query_sweep.sm80_query_sweep"},
+}
 
 
 def _named(kernels, backend_name):
@@ -170,7 +176,8 @@ def _run(backend, call, arguments, options):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_attention_kernels(backend, launched, step):
+def test_attention_kernels(backend, launched, step, monkeypatch):
+    monkeypatch.setattr(fit, "CAPABILITIES", ())
     build, features, kernels = STEPS[step]
     if backend.name == "torch":
         pytest.skip("it has no kernels")
@@ -189,6 +196,14 @@ def test_kernels_for_one_tile(device, launched):
     call = "attention", (q, k, v, q), {"bias": HOST.normal(2, 49, 49, dtype=torch.float16)}
     torch.testing.assert_close(_run(Backend("triton", device), *call), _run(HOST, *call), atol=0.02, rtol=0.02)
     assert ONE_TILE <= launched
+
+
+@pytest.mark.parametrize("step", SM80_STEPS)
+def test_sm80_kernels(card, launched, step):
+    call = STEPS[step][0]()
+    found = _run(card, *call)
+    assert SM80_STEPS[step] <= launched
+    torch.testing.assert_close(found, _run(HOST, *call), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.gpu
@@ -231,4 +246,4 @@ def test_no_kernel_is_left_out():
         for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)_kernel\(", path.read_text(), re.MULTILINE)
     }
     listed = {name for _, _, kernels in STEPS.values() for backend in MODULES for name in _named(kernels, backend)}
-    assert defined == listed | {QUANTIZE, SHORT, SURVEY, WRITE} | FAST | ONE_TILE
+    assert defined == listed.union({QUANTIZE, SHORT, SURVEY, WRITE}, FAST, ONE_TILE, *SM80_STEPS.values())
