@@ -24,6 +24,8 @@ _BY_FORWARD = {
 }
 _SPILLS_ALLOWED = {(call, "key_sweep_kernel"): count for call, count in _BY_KEY_SWEEP.items()}
 _SPILLS_ALLOWED |= {(call, "forward_kernel"): count for call, count in _BY_FORWARD.items()}
+# With both products in FP8, a few values that a step reads once are reloaded.
+_SPILLS_ALLOWED |= {("fast 128", "fp8_kernel"): 4, ("fast pages", "fp8_kernel"): 0 if _ON_TRITON_3_6 else 2}
 # With an FP8 cache, Triton 3.6 reloads one value a step. The latent scorer fills its registers, and on 3.9 overflows.
 _SPILLS_ALLOWED |= {("fp8 cache", "grouped_kernel"): 1} if _ON_TRITON_3_6 else {("latent", "latent_kernel"): 28}
 

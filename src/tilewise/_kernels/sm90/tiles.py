@@ -205,6 +205,8 @@ def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks:
     common["windowed"] |= problem.functions.score is not None
     # A staged bias takes the addends' room.
     adds_delta = not problem.dropout_p and stageable_bias(problem, tensors) is None
+    # Where scores take more work, as under dropout, the baton gains nothing.
+    sizes = sizes._replace(baton=sizes.baton and common["linear"] and adds_delta)
     return KeyConfig(**common, **sizes._asdict(), adds_lse=common["linear"], adds_delta=adds_delta)
 
 

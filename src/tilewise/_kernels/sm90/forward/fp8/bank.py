@@ -18,6 +18,8 @@ from tilewise._kernels.shared.rowwise import shuffle_columns, unshuffle_columns
 from tilewise._kernels.shared.versions import reinterpret, sync_partition
 from tilewise._kernels.sm90.products import ROWS, accumulator_layout
 
+# Runs of 2048 are 2 to 3% faster, but a mean in v then comes out 3.5% small, not 1.6%.
+KEYS_PER_RUN = gl.constexpr(1024)
 # More columns at once would spill.
 _COLUMNS_AT_ONCE = gl.constexpr(128)
 

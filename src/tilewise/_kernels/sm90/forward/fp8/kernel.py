@@ -17,7 +17,6 @@ from tilewise._kernels.shared.sequences import Pages
 from tilewise._kernels.shared.statistics import Stats, row_index, store_stats
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count
-from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.forward.fp8.bank import banks_in
 from tilewise._kernels.sm90.forward.fp8.key_loop import Totals, attend, before_any_block
 from tilewise._kernels.sm90.forward.fp8.transposing import transpose_values, with_columns_in_order
@@ -107,15 +106,13 @@ def _worker(
 ) -> None:
     letters, queries, rings = feeds.mailbox, moved(feeds.q.ring, GROUP), feeds.rings
     bank = banks_in(results.staging, config).index(GROUP)
-    if GROUP == config.groups - 1:
-        pass_baton(GROUP, config)
     while mailbox.await_request(letters) != mailbox.DONE:
         share = share_of(work, mailbox.read_letter(letters, work), rule, GROUP, config)
         release(letters)
         own_rings = pass_over_first(rings, share, GROUP, config)
         level, totals = before_any_block(config)
         if block_count(share.walk) > 0:
-            level, totals = attend(share.walk, share.rows, queries, own_rings, bank, rule, GROUP, config)
+            level, totals = attend(share.walk, share.rows, queries, own_rings, bank, rule, config)
         elif share.loaded > 0:
             await_full(queries)
             release(queries)
@@ -123,8 +120,6 @@ def _worker(
 
         queries = moved(queries, gl.where(share.loaded > 0, config.groups, 0))
         rings, letters = pass_over_rest(rings, share, GROUP, config), moved(letters, 1)
-    if GROUP == 0:
-        take_baton(GROUP, config)
     tma.store_wait(0)
 
 

@@ -30,9 +30,8 @@ from tilewise._kernels.gluon.scoring import Fetched, Rows
 from tilewise._kernels.shared.rule import Rule, scaled_by
 from tilewise._kernels.shared.statistics import LOWEST
 from tilewise._kernels.shared.walks import Block, Walk, block_count, cursor_at, step_down
-from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.forward.fp8 import weights
-from tilewise._kernels.sm90.forward.fp8.bank import deposit, keeps_remainder, with_balance
+from tilewise._kernels.sm90.forward.fp8.bank import KEYS_PER_RUN, deposit, keeps_remainder, with_balance
 from tilewise._kernels.sm90.forward.fp8.queries import quantize_queries
 from tilewise._kernels.sm90.products import blank, start_scores
 
@@ -59,11 +58,10 @@ def attend(
     rings: KeyRings,
     bank: gl.shared_memory_descriptor,
     rule: Rule,
-    GROUP: gl.constexpr,
     config: gl.constexpr,
 ) -> tuple:
     """Each row's level and its totals, for a walk of at least one block."""
-    BLOCKS_PER_RUN: gl.constexpr = config.keys_per_run // config.keys
+    BLOCKS_PER_RUN: gl.constexpr = KEYS_PER_RUN // config.keys
     level, totals = before_any_block(config)
     # Triton would not carry a second name for the same tensor round the loop.
     banked_level, cursor = gl.zeros_like(level) + LOWEST, cursor_at(walk, walk.stop - 1)
@@ -74,15 +72,13 @@ def attend(
         cursor, block = step_down(cursor)
         pending = start_scores(held(queries, step), as_matrix(current(rings.k)), config.qk_first, config.qk_rest)
         fetched = _fetch(rule, rows, block, config)
-        if step > 0:
-            pass_baton(GROUP, config)
         release_if(moved(rings.v, -1), step > 0)
         value_tile = acquire(rings.v)
 
         scores = weights.scaled_scores(warpgroup_mma_wait(0, deps=[pending]), fetched, rule, rows, level, config)
-        highest, base = weights.highest_by_lane(scores), level
-        if may_sink | weights.passes(highest, level):
-            level = weights.moved_level(level, highest, may_sink, totals.rounded_sums)
+        highest, limit, base = weights.highest_by_lane(scores), weights.limit_of(level, step), level
+        if may_sink | weights.passes(highest, limit):
+            level = weights.moved_level(level, limit, highest, may_sink, totals.rounded_sums)
             totals = _corrected(totals, gl.exp2(base - level))
             scores, base = weights.made_moderate(scores, level)
         out, exact_sums, rounded_sums = totals
@@ -91,7 +87,6 @@ def attend(
         codes = weights.codes_of(scores, base)
 
         operand = weights.as_weights(codes, out)
-        take_baton(GROUP, config)
         goes_on = True if keeps_remainder(bank.dtype) else (step & (BLOCKS_PER_RUN - 1)) != 0
         pending = warpgroup_mma(operand, value_tile.permute([1, 0]), out, use_acc=goes_on, is_async=True)
         release(rings.k)
@@ -103,7 +98,6 @@ def attend(
             out = deposit(bank, step < BLOCKS_PER_RUN, gl.exp2(banked_level - level), out)
             banked_level, may_sink = level, weights.may_be_peaked(rounded_sums)
         totals = Totals(out, exact_sums, rounded_sums)
-    pass_baton(GROUP, config)
     release(moved(rings.v, -1))
     release(queries)
     if block_count(walk) > BLOCKS_PER_RUN:

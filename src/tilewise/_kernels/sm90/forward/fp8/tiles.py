@@ -12,12 +12,10 @@ from tilewise._problem import FP8_DTYPES, SCALE_BLOCK, Problem, Tensors
 class Sizes(NamedTuple):
     """`groups` warpgroups of 64 queries, each with `query_slots` tiles of them.
 
-    With `baton`, they take turns to start their products.
-
     With `loaded_slots` for v as it lies in memory, `transposing_warps` turn it over for two warpgroups. A product of
     256 columns leaves registers for 2 of them, and others for 4.
 
-    A `wide_bank` holds float32. The output goes to the bank every `keys_per_run` keys, a power of two.
+    A `wide_bank` holds float32.
     """
 
     groups: int
@@ -26,10 +24,8 @@ class Sizes(NamedTuple):
     value_slots: int
     query_slots: int
     wide_bank: bool
-    baton: bool = False
     loaded_slots: int = 0
     transposing_warps: int = 4
-    keys_per_run: int = 1024
 
     @property
     def patch(self) -> Patch:
@@ -41,11 +37,11 @@ class Sizes(NamedTuple):
         return REGISTERS[self.groups + (self.transposing_warps // 4 if self.loaded_slots else 0)]
 
 
-# By the larger padded head dim.
+# By the larger padded head dim. At 128, two warpgroups are 5% slower than three. Turns at the tensor cores lose.
 SIZES = {
     64: Sizes(3, 128, 4, 4, 2, wide_bank=True),
     128: Sizes(3, 128, 3, 3, 1, wide_bank=True),
-    256: Sizes(2, 128, 2, 2, 1, wide_bank=False, baton=True),
+    256: Sizes(2, 128, 2, 2, 1, wide_bank=False),
 }
 CACHED_SIZES = {
     64: Sizes(2, 128, 4, 3, 2, wide_bank=True, loaded_slots=3),
@@ -64,7 +60,6 @@ class Fp8Config(QueryConfig):
     quantizes_queries: bool
     sums_exact: bool
     k_scale_by_block: bool
-    keys_per_run: int
 
 
 def sizes_of(problem: Problem) -> Sizes:
@@ -81,6 +76,7 @@ def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTrai
         **fields,
         **sizes._asdict(),
         overlap=False,
+        baton=False,
         page_size=problem.page_size or 0,
         quantizes_queries=tensors.q.dtype not in FP8_DTYPES,
         sums_exact=problem.stat_planes > 0,

@@ -5,7 +5,7 @@ byte: its *code*. That joins the powers of two by straight lines, an idea of Nic
 units of float16's least step, so that one conversion rounds two of them to integers and stops them at 0.
 
 Weights reach from 2^-6 to 448, so a score at the row's *level* gets the weight 2^6, not 1. The level starts at the
-first block's maximum, and rises only when a weight would be too large. No row's bits depend on another's.
+first two blocks' maximum, and rises only when a weight would be too large. No row's bits depend on another's.
 """
 
 from typing import Any, NamedTuple
@@ -59,15 +59,18 @@ def highest_by_lane(scores: Scaled) -> gl.tensor:
 
 
 @gluon.jit
-def passes(highest: gl.tensor, level: gl.tensor) -> gl.tensor:
-    """In any row of this warp."""
-    return ptx.any_in_warp(highest > per_row(_limit_of(level), highest))
+def limit_of(level: gl.tensor, step: gl.tensor) -> gl.tensor:
+    """The score above which a level must move. A huge level is looked at in every step.
+
+    The first block may show a row only a few keys. Unless all rows rise with the second, each takes the branch alone.
+    """
+    return gl.where(gl.abs(level) < FUSED_LIMIT, level + gl.where(step > 1, _HEADROOM, 0.0), -INFINITY)
 
 
 @gluon.jit
-def _limit_of(level: gl.tensor) -> gl.tensor:
-    """A huge level is looked at in every step."""
-    return gl.where(gl.abs(level) < FUSED_LIMIT, level + _HEADROOM, -INFINITY)
+def passes(highest: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    """In any row of this warp."""
+    return ptx.any_in_warp(highest > per_row(limit, highest))
 
 
 @gluon.jit
@@ -77,10 +80,12 @@ def may_be_peaked(lane_sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def moved_level(level: gl.tensor, highest: gl.tensor, may_sink: gl.tensor, lane_sums: gl.tensor) -> gl.tensor:
+def moved_level(
+    level: gl.tensor, limit: gl.tensor, highest: gl.tensor, may_sink: gl.tensor, lane_sums: gl.tensor
+) -> gl.tensor:
     """A peaked row's level `may_sink` with the scores, so that one large score does not silence all later ones."""
     block_max = gl.convert_layout(gl.max(highest, 1), level.type.layout, assert_trivial=True)
-    moved = gl.where(block_max > _limit_of(level), gl.maximum(block_max, level), level)
+    moved = gl.where(block_max > limit, gl.maximum(block_max, level), level)
     if may_sink:
         sums = gl.convert_layout(gl.sum(lane_sums, 1), level.type.layout, assert_trivial=True) * (1 / LEVEL_IN_SUMS)
         doublings = gl.maximum((sums.to(gl.int32, bitcast=True) >> 23) - 127, 0)
