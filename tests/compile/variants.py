@@ -87,7 +87,7 @@ HOPPER = {
     "128": lambda: dense(128, backend="hopper", train=True),
     "256": lambda: dense(256, backend="hopper", train=True),
     "96": lambda: dense(96, backend="hopper"),
-    "192-128": lambda: dense(192, 128, backend="hopper"),
+    "192-128": lambda: dense(192, 128, backend="hopper", train=True),
     "fp8": lambda: dense(128, backend="hopper", dtype=FP8),
     "fast 64": lambda: dense(64, backend="hopper", dtype=FP8, precision="fp8_fast"),
     "fast 128": lambda: dense(128, backend="hopper", dtype=FP8, precision="fp8_fast"),

@@ -245,5 +245,5 @@ class Program:
         while len(self.running.products) > pending:
             self.running.products.pop(0).finish()
         assert not any(x is product for x in deps for product in self.running.products), "a product is still in flight"
-        results = [x.result if isinstance(x, Reading) else x for x in deps]
+        results = tuple(x.result if isinstance(x, Reading) else x for x in deps)
         return results[0] if len(results) == 1 else results

@@ -76,7 +76,12 @@ FORWARD_WITH_BIAS = {
 # is 6 to 36% slower than the persistent one, and with blocks of 128 keys or a third slot up to 23% slower.
 SHORT, SHORT_KEYS = QuerySizes(1, 64, 2, 2), 640
 _TILE_BYTES = 224 << 10
-QUERY_SWEEP = {64: QuerySizes(2, 128, 4, 4), 128: QuerySizes(2, 128, 2, 2), 256: QuerySizes(2, 64, 2, 1)}
+QUERY_SWEEP = {
+    64: QuerySizes(2, 128, 4, 4),
+    128: QuerySizes(2, 128, 2, 2),
+    192: QuerySizes(2, 64, 2, 2),
+    256: QuerySizes(2, 64, 2, 1),
+}
 QUERY_SWEEP_WITH_BIAS = {64: QuerySizes(2, 128, 2, 2), 128: QuerySizes(2, 64, 3, 3)}
 
 
@@ -193,6 +198,11 @@ def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks:
         out_through_queries=crowded,
         page_size=problem.page_size or 0,
     )
+
+
+def query_sweep_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:
+    table = QUERY_SWEEP if stageable_bias(problem, tensors) is None else QUERY_SWEEP_WITH_BIAS
+    return table[192 if problem.qk_dim > 128 >= problem.v_dim else table_width(problem)]
 
 
 def query_sweep_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks: MaskTraits) -> QueryConfig:

@@ -138,6 +138,7 @@ def _backward() -> Iterator[Case]:
         yield Case(_shape(*shape, step="backward"), ("tilewise-deterministic", "flash", *_FASTEST))
     for shape in _HEADLINE:
         yield Case(_shape(*shape, step="training"), _FASTEST)
+    yield Case(_shape(2, 16, 8192, 192, v_dim=128, step="training"), ("sdpa", *_FASTEST))
 
 
 def _packed() -> Iterator[Case]:

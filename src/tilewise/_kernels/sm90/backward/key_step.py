@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from tilewise._kernels.gluon import ptx
 from tilewise._kernels.gluon.key_source import KeyRings
@@ -39,9 +39,10 @@ from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.walks import Block
 from tilewise._kernels.sm90.backward import addends, dq_exchange
 from tilewise._kernels.sm90.backward.dq_exchange import Exchange
+from tilewise._kernels.sm90.backward.gradients import await_gradient
 from tilewise._kernels.sm90.backward.key_loader import Stream
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
-from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_scores
+from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_output, start_scores
 
 
 class Sweep(NamedTuple):
@@ -74,8 +75,8 @@ def makes_dv(half: int, keys: int) -> bool:
 
 @gluon.jit
 def take_step(
-    dk: gl.tensor,
-    dv: gl.tensor,
+    dk: gl.tuple,
+    dv: gl.tuple,
     step: Step,
     behind: Step,
     sweep: Sweep,
@@ -107,28 +108,29 @@ def take_step(
         await_full(alongside(sweep.exchange.ring, behind.ring))
     if MAKES_DK:
         d_weights = _await_d_weights_less_delta(pending_d_weights, kept, step, sweep.stream, config)
-        d_products = as_operand(times_slope(weights, slope, config) * d_weights, dk, d_out.dtype)
+        d_products = as_operand(times_slope(weights, slope, config) * d_weights, dk[0], d_out.dtype)
 
     if MAKES_DV:
-        weights = as_operand(weights * kept, dv, d_out.dtype)
-        pending_dv = warpgroup_mma(weights, d_out, dv, is_async=True)
+        weights = as_operand(weights * kept, dv[0], d_out.dtype)
+        pending_dv = start_output(weights, d_out, dv)
     if behind is not None and rule.dropout is not None:
         # Any earlier, what dropout keeps would spill around the wait.
         await_full(alongside(sweep.exchange.ring, behind.ring))
     pending_dq = None if behind is None else start_dq(behind, step, sweep, HALF)
     if MAKES_DK:
         queries = as_matrix(sweep.stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
-        pending_dk = warpgroup_mma(d_products, queries, dk, is_async=True)
+        pending_dk = start_output(d_products, queries, dk)
     release_if(sweep.held.v, step.ring.turn == sweep.last_turn)
     if given(sweep.exchange):
         _exchange(d_products, pending_dq, step, behind, sweep.exchange, rows, HALF)
 
     if MAKES_DK and MAKES_DV:
-        dk, dv, _, _ = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv, weights, d_products])
+        both = await_gradient(pending_dk + pending_dv, (weights, d_products))
+        dk, dv = both[: len(dk)], both[len(dk) :]
     elif MAKES_DK:
-        dk, _ = warpgroup_mma_wait(0, deps=[pending_dk, d_products])
+        dk = await_gradient(pending_dk, (d_products,))
     else:
-        dv, _ = warpgroup_mma_wait(0, deps=[pending_dv, weights])
+        dv = await_gradient(pending_dv, (weights,))
     release(step.ring)
     return dk, dv
 

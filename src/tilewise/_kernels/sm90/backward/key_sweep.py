@@ -36,12 +36,12 @@ from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import cursor_at, upcoming_block
 from tilewise._kernels.sm90.backward import addends, dq_exchange
 from tilewise._kernels.sm90.backward.dq_exchange import Exchange
+from tilewise._kernels.sm90.backward.gradients import new_gradient, store_gradient
 from tilewise._kernels.sm90.backward.key_loader import Feeds, Stream, load_key_tiles
 from tilewise._kernels.sm90.backward.key_step import Step, Sweep, makes_dk, makes_dv, start_dq, take_step
 from tilewise._kernels.sm90.backward.key_tiles import Course, advance, course_of
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
-from tilewise._kernels.sm90.products import ROWS, blank
-from tilewise._kernels.sm90.stores import store_rows
+from tilewise._kernels.sm90.products import ROWS
 
 # A third slot was within 1%.
 _STREAM_SLOTS = gl.constexpr(2)
@@ -110,19 +110,19 @@ def _worker(
         release(letters)
         course, rows = course_of(work, letter, config), _own_rows(work, letter.tile, rule, HALF, config)
         sweep = Sweep(held, rows, ring.turn + course.steps - 1, feeds.stream, feeds.exchange)
-        dk, dv = blank(config.qk_width), blank(config.v_width)
+        dk, dv = new_gradient(config.qk_dim, config.qk_width), new_gradient(config.v_dim, config.v_width)
         if course.steps > 0:
             dk, dv = _sweep(dk, dv, ring, course, sweep, rule, HALF, config)
         # The last dQ needs both warpgroups. Storing first fills the wait, if the next keys have a slot of their own.
         if config.key_slots == 1:
             _end_sweep(ring, course, sweep, HALF)
 
-        span, share = rows.span, letter.tile.head
-        wanted, first_key = rows.first + row_numbers(dk) < span.k_length, span.k_start + rows.first
+        wanted = rows.first + row_numbers(dk[0]) < rows.span.k_length
+        corner = (rows.span.kv_row, letter.tile.head, rows.span.k_start + rows.first)
         if makes_dv(HALF, config.keys):
-            store_rows(dv_view, span.kv_row, share, first_key, wanted, dv, config.v_dim)
+            store_gradient(dv_view, corner, wanted, dv, None, config.v_dim)
         if makes_dk(HALF, config.keys):
-            store_rows(dk_view, span.kv_row, share, first_key, wanted, dk * rule.scale, config.qk_dim)
+            store_gradient(dk_view, corner, wanted, dk, rule.scale, config.qk_dim)
         if config.key_slots > 1:
             _end_sweep(ring, course, sweep, HALF)
         held, ring = both_moved(held, (course.steps > 0).to(gl.int32)), moved(ring, course.steps)
@@ -141,8 +141,8 @@ def _own_rows(work: Work, tile: Tile, rule: Rule, HALF: gl.constexpr, config: gl
 
 @gluon.jit
 def _sweep(
-    dk: gl.tensor,
-    dv: gl.tensor,
+    dk: gl.tuple,
+    dv: gl.tuple,
     ring: Ring,
     course: Course,
     sweep: Sweep,

@@ -26,12 +26,11 @@ from tilewise._kernels.sm90.backward.key_sweep import key_sweep_kernel
 from tilewise._kernels.sm90.backward.query_sweep import query_sweep_kernel
 from tilewise._kernels.sm90.tiles import (
     KEY_SWEEP,
-    QUERY_SWEEP,
-    QUERY_SWEEP_WITH_BIAS,
     REGISTERS,
     Config,
     key_sweep_config,
     query_sweep_config,
+    query_sweep_sizes,
     stageable_bias,
 )
 from tilewise._problem import Gradients, Problem, Saved, Tensors
@@ -136,7 +135,7 @@ def _plan_key_sweep(
 def _plan_query_sweep(
     problem: Problem, tensors: Tensors, saved: Saved
 ) -> Callable[[Tensors, Saved, Tensor, Tensor], Tensor]:
-    sizes = (QUERY_SWEEP if stageable_bias(problem, tensors) is None else QUERY_SWEEP_WITH_BIAS)[table_width(problem)]
+    sizes = query_sweep_sizes(problem, tensors)
     masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = query_sweep_config(problem, tensors, sizes, masks.traits)
     geometries = _geometries(problem, _inputs(tensors, saved), 64, config.keys, config)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from tilewise._kernels.gluon import mailbox
 from tilewise._kernels.gluon.descriptors import Port
@@ -33,10 +33,10 @@ from tilewise._kernels.shared.schedule import Schedule
 from tilewise._kernels.shared.statistics import Stats, load_stats, row_index
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import block_count, cursor_at, step_down
-from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_scores
+from tilewise._kernels.sm90.backward.gradients import await_gradient, new_gradient, store_gradient
+from tilewise._kernels.sm90.products import ROWS, as_operand, blank, start_output, start_scores
 from tilewise._kernels.sm90.query_loader import Feed, Feeds, load_query_tiles
 from tilewise._kernels.sm90.query_tiles import pass_over_first, pass_over_rest, share_of
-from tilewise._kernels.sm90.stores import store_rows
 
 
 class Held(NamedTuple):
@@ -106,7 +106,7 @@ def _worker(
         wanted = (positions >= 0) & (positions < span.q_length)
         row_stats = load_stats(stats, deltas, row_index(work.shape, span, rows.head, positions), wanted)
 
-        own_rings, dq = pass_over_first(rings, share, GROUP, config), blank(config.qk_width)
+        own_rings, dq = pass_over_first(rings, share, GROUP, config), new_gradient(config.qk_dim, config.qk_width)
         if share.loaded > 0:
             own = Held(queries, alongside(feeds.d_out.ring, queries), rows, row_stats)
             await_full(own.q)
@@ -122,13 +122,14 @@ def _worker(
             release(own.d_out)
             queries = moved(queries, 2)
         rings, letters = pass_over_rest(rings, share, GROUP, config), moved(letters, 1)
-        store_rows(dq_view, span.q_row, rows.head, span.q_start + rows.first, wanted, dq * rule.scale, config.qk_dim)
+        corner = (span.q_row, rows.head, span.q_start + rows.first)
+        store_gradient(dq_view, corner, wanted, dq, rule.scale, config.qk_dim)
 
 
 @gluon.jit
 def _step(
-    dq: gl.tensor, own: Held, fetched: Fetched, careful: gl.tensor, rings: KeyRings, rule: Rule, config: gl.constexpr
-) -> gl.tensor:
+    dq: gl.tuple, own: Held, fetched: Fetched, careful: gl.tensor, rings: KeyRings, rule: Rule, config: gl.constexpr
+) -> tuple:
     rounded, remainder, delta = own.stats
     block = fetched.block
     queries, d_out = held(own.q, block.place), held(own.d_out, block.place)
@@ -147,7 +148,7 @@ def _step(
     release(rings.v)
     if rule.dropout is not None:
         d_weights *= where_kept(rule.dropout.keep_scale, sloped, rule, own.rows, block, config)
-    d_products = as_operand(sloped * (d_weights - delta[:, None]), dq, keys.dtype)
-    dq, _ = warpgroup_mma_wait(0, deps=[warpgroup_mma(d_products, keys, dq, is_async=True), d_products])
+    d_products = as_operand(sloped * (d_weights - delta[:, None]), dq[0], keys.dtype)
+    dq = await_gradient(start_output(d_products, keys, dq), (d_products,))
     release(rings.k)
     return dq
