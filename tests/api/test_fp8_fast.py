@@ -64,6 +64,15 @@ def test_options_that_change_scores(hopper):
     check_fast(*qkv, **scales, **options, scale=-0.1)
 
 
+def test_a_sink_beside_nearly_equal_scores(hopper):
+    """All weights but the largest are rounded down by 6%."""
+    q, k, v = (torch.zeros(1, 1, length, 32, device=hopper.device) for length in (1, 100, 100))
+    q[..., 0], k[:, :, 0, 0], v[:] = 1, 1, 1
+    options = {"scale": 0.01, "sinks": torch.tensor([7.0], device=hopper.device)}
+    out = tilewise.attention(*(x.to(E4M3) for x in (q, k, v)), **options, precision="fp8_fast")
+    assert relative_error(out, reference_attention(q, k, v, **options)[0]) < 0.01
+
+
 def test_other_formats_and_odd_head_dims(hopper):
     q, k, v = hopper.qkv(70, 200, dim=96, v_dim=48)
     check_fast(q.to(E5M2), k.to(E4M3), v.to(E5M2), q_scale=0.5, k_scale=3.0)

@@ -49,10 +49,10 @@ def _emulating(pretended):
     interpret, generator = Launch._first_call, random.Random(0)
 
     def launch(self, programs, arguments):
-        if not isinstance(self.kernel, GluonJITFunction):
-            return interpret(self, programs, arguments)
-        # These kernels multiply FP8, and move it as bytes.
+        # These kernels multiply FP8, and move it as bytes. Triton's interpreter would round it wrongly.
         keep_narrow = ".fp8." in self.kernel.fn.__module__
+        if not keep_narrow and not isinstance(self.kernel, GluonJITFunction):
+            return interpret(self, programs, arguments)
         for index in generator.sample(range(programs), programs):
             current.program = Program(index, programs, generator)
             current.warps = self.options.get("num_warps", 4)

@@ -140,17 +140,20 @@ def _finish(
     wanted = (positions >= 0) & (positions < rows.span.q_length)
     level = gl.convert_layout(level, positions.type.layout, assert_trivial=True)
     divisor = _row_sums(totals.rounded_sums, level) * (1 / LEVEL_IN_SUMS)
-    factors = softmax.finish_rows(level, divisor, rule, rows.sequence, rows.head)[0]
-    factors *= scaled_by(1 / LEVEL_WEIGHT, rule.v_scale, rows.sequence, rows.kv_head, 0)
+    factors = scaled_by(1 / LEVEL_WEIGHT, rule.v_scale, rows.sequence, rows.kv_head, 0)
+    factors /= gl.where(divisor == 0.0, 1.0, divisor)
+    if config.sums_exact:
+        row_sum = _row_sums(totals.exact_sums, level)
+        inverse, level, total = softmax.finish_rows(level, row_sum, rule, rows.sequence, rows.head)
+        store_stats(results.stats, row_index(shape, rows.span, rows.head, positions), wanted, level, total)
+        if rule.sinks is not None:
+            # Equal scores are all rounded the same way, which cancels among them but not against a sink.
+            factors *= row_sum * inverse
     out = (out * per_row(factors, out)).to(results.staging.dtype)
     if config.loaded_slots:
         out = with_columns_in_order(out)
     stage = GROUP * (2 if config.wide_bank else 1)
     store_output((out,), results, rows, wanted, block_count(share.walk) > 0, stage, config)
-    if config.sums_exact:
-        row_sum = _row_sums(totals.exact_sums, level)
-        _, level, row_sum = softmax.finish_rows(level, row_sum, rule, rows.sequence, rows.head)
-        store_stats(results.stats, row_index(shape, rows.span, rows.head, positions), wanted, level, row_sum)
 
 
 @gluon.jit

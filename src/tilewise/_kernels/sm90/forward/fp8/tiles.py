@@ -52,7 +52,7 @@ CACHED_SIZES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8Config(QueryConfig):
-    """`sums_exact` keeps the sums of the weights before rounding, which the log-sum-exp needs."""
+    """`sums_exact` keeps the sums of the weights before rounding, which the log-sum-exp and sinks need."""
 
     wide_bank: bool
     loaded_slots: int
@@ -79,6 +79,6 @@ def fp8_config(problem: Problem, tensors: Tensors, sizes: Sizes, masks: MaskTrai
         baton=False,
         page_size=problem.page_size or 0,
         quantizes_queries=tensors.q.dtype not in FP8_DTYPES,
-        sums_exact=problem.stat_planes > 0,
+        sums_exact=problem.stat_planes > 0 or tensors.sinks is not None,
         k_scale_by_block=k_scale_by_block,
     )
