@@ -45,14 +45,13 @@ class Stream(NamedTuple):
 
 
 class Feeds(NamedTuple):
-    """`exchange` is None when the query sweep makes dQ, and `relay` unless the weights are relayed."""
+    """`exchange` is None when the query sweep makes dQ."""
 
     mailbox: Ring
     source: KeySource
     held: KeyRings
     stream: Stream
     exchange: Any
-    relay: Any
 
 
 @gluon.jit
