@@ -9,15 +9,16 @@ from tests.compile.variants import PORTABLE, compile_elsewhere
 from tilewise._kernels.shared.versions import ptxas_may_miscompile
 
 _SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
-# sm_89 has the least shared memory, so it compiles every call. The GPU tests run them on sm_90.
+# sm_89 has the least shared memory, so it compiles all but the narrowest plain call. The GPU tests run them on sm_90.
 _CALLS = {
-    80: ["128", "decode"],
-    89: [*PORTABLE],
+    80: ["64", "128", "250", "decode"],
+    89: [call for call in PORTABLE if call != "64"],
     90: ["256", "decode"],
     100: ["256", "decode", "fp8"],
 }
 _PORTABLE, _SM80 = {"forward", "key_sweep", "query_sweep"}, {"sm80_forward", "sm80_key_sweep", "sm80_query_sweep"}
-_TRAINING = {80: _SM80, 89: _PORTABLE | _SM80 | {"finish_dq"}, 90: _PORTABLE, 100: _PORTABLE}
+_BOTH = _PORTABLE | _SM80 | {"finish_dq"}
+_TRAINING = {80: _BOTH, 89: _BOTH, 90: _PORTABLE, 100: _PORTABLE}
 
 
 @pytest.mark.parametrize("capability", _SHARED_MEMORY)

@@ -105,6 +105,7 @@ HOPPER = {
     "fp8 top-k": lambda: latent(FP8, indices=(2, 1, 2, 64)),
 }
 PORTABLE = {
+    "64": lambda: dense(64, backend="triton", train=True),
     "128": lambda: dense(128, backend="triton", train=True, deterministic=True),
     "256": lambda: dense(256, backend="triton", train=True),
     "250": lambda: dense(250, backend="triton", train=True),
