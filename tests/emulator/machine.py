@@ -24,12 +24,9 @@ class Shared:
         self.storage, self.positions, self._barriers = storage, positions, barriers
 
     @classmethod
-    def allocate(cls, dtype, shape, layout, value=None):
+    def allocate(cls, dtype, shape, layout):
         storage = narrow.converted(np.full(np.prod(shape), np.nan if dtype.is_floating() else -99), NUMPY_TYPES[dtype])
-        made = cls(storage, None, {}).reinterpret(dtype, shape, layout)
-        if value is not None:
-            made.store(value)
-        return made
+        return cls(storage, None, {}).reinterpret(dtype, shape, layout)
 
     def reinterpret(self, dtype, shape, layout):
         """A swizzled tile lies in memory as strips of columns, one after another."""

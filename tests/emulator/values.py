@@ -61,9 +61,6 @@ class Value:
     def permute(self, order):
         return Value(self.data.transpose(order))
 
-    def split(self):
-        return self[..., 0], self[..., 1]
-
     def __getitem__(self, index):
         return Value(self.data[index])
 

@@ -12,12 +12,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from tilewise._kernels.gluon import ptx
 from tilewise._kernels.gluon.scoring import FUSED_LIMIT, Rows, fetch, finished, score_block, times_slope, where_kept
+from tilewise._kernels.shared.backward_inputs import Inputs
 from tilewise._kernels.shared.band import band_of_queries
 from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.integers import quotient
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule, ticket_count, tile_of
-from tilewise._kernels.shared.statistics import LOWEST, Stats, row_index
+from tilewise._kernels.shared.statistics import LOWEST, row_index
 from tilewise._kernels.shared.versions import copy_async, given
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import Block, Walk, band_walk, block_count, cursor_at, upcoming_block
@@ -26,15 +27,6 @@ from tilewise._kernels.sm80.dq_sum import add_to_sum
 from tilewise._kernels.sm80.products import plus_product, product_layout, transposed
 
 _LSE, _REMAINDER, _DELTA = map(gl.constexpr, range(3))
-
-
-class Inputs(NamedTuple):
-    q: View
-    k: View
-    v: View
-    d_out: View
-    stats: Stats
-    deltas: Any
 
 
 class Stream(NamedTuple):

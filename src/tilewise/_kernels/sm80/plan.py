@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise._kernels import Backward
+from tilewise._kernels.shared.backward_inputs import Inputs, plan_inputs
 from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import shape_of
 from tilewise._kernels.shared.launch import Launch
@@ -13,12 +14,12 @@ from tilewise._kernels.shared.rowwise import plan_deltas
 from tilewise._kernels.shared.rule import plan_rule
 from tilewise._kernels.shared.schedule import plan_schedule
 from tilewise._kernels.shared.shares import KeyGradients
-from tilewise._kernels.shared.statistics import Fill, Stats, stats_argument
+from tilewise._kernels.shared.statistics import Fill, Stats
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._kernels.sm80.dq_sum import plan_sum
 from tilewise._kernels.sm80.fit import can_copy
 from tilewise._kernels.sm80.forward import sm80_forward_kernel
-from tilewise._kernels.sm80.key_sweep import Inputs, sm80_key_sweep_kernel
+from tilewise._kernels.sm80.key_sweep import sm80_key_sweep_kernel
 from tilewise._kernels.sm80.query_sweep import sm80_query_sweep_kernel
 from tilewise._kernels.sm80.tiles import Kernel, configure, sizes_for
 from tilewise._problem import Gradients, Problem, Saved, Tensors, Wanted
@@ -56,7 +57,7 @@ def _with_dense_gradient(saved: Saved) -> Saved:
 def _plan_one_sweep(problem: Problem, tensors: Tensors, saved: Saved) -> Backward:
     outline, allocate_sum, finish = plan_sum(problem, tensors.q, sizes_for("key_sweep", problem).rows)
     make_deltas, sum_strides = plan_deltas(saved, outline), strides_of(outline)
-    make_inputs, key_sweep = _plan_inputs(tensors, saved), _plan_key_sweep(problem, tensors)
+    make_inputs, key_sweep = plan_inputs(tensors, saved), _plan_key_sweep(problem, tensors)
 
     def run(tensors: Tensors, saved: Saved) -> Gradients:
         dq_sum = allocate_sum()
@@ -68,7 +69,7 @@ def _plan_one_sweep(problem: Problem, tensors: Tensors, saved: Saved) -> Backwar
 
 
 def _plan_two_sweeps(problem: Problem, tensors: Tensors, saved: Saved) -> Backward:
-    make_deltas, make_inputs = plan_deltas(saved), _plan_inputs(tensors, saved)
+    make_deltas, make_inputs = plan_deltas(saved), plan_inputs(tensors, saved)
     key_sweep, query_sweep = _plan_key_sweep(problem, tensors), _plan_by_queries("query_sweep", problem, tensors)
     dq_strides, allocate_dq = strides_of(outline_of(tensors.q)), allocator(tensors.q)
 
@@ -79,16 +80,6 @@ def _plan_two_sweeps(problem: Problem, tensors: Tensors, saved: Saved) -> Backwa
         return Gradients(dq, dk, dv, None, inputs.deltas)
 
     return run
-
-
-def _plan_inputs(tensors: Tensors, saved: Saved) -> Callable[[Tensors, Saved, Tensor], Inputs]:
-    strides = [strides_of(x) for x in (*tensors[:3], saved.d_out)]
-
-    def make(tensors: Tensors, saved: Saved, deltas: Tensor) -> Inputs:
-        views = [View(x, *rest) for x, rest in zip((*tensors[:3], saved.d_out), strides, strict=True)]
-        return Inputs._make([*views, stats_argument(saved.stats), deltas])
-
-    return make
 
 
 def _plan_key_sweep(

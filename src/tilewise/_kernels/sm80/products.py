@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from tilewise._kernels.gluon.fragments import halves_of
+
 # Operands are loaded this deep at a time. Loaded whole they spill, and the key sweep is 8% slower.
 _STEP = gl.constexpr(16)
 
@@ -37,7 +39,7 @@ def plus_product(
         if _is_shared(left.type):
             first, second = left.slice(0, HALF, dim=1), left.slice(HALF, HALF, dim=1)
         else:
-            first, second = left.reshape([left.shape[0], 2, HALF]).permute([0, 2, 1]).split()
+            first, second = halves_of(left)
         total = plus_product(total, first, right.slice(0, HALF), min(DEPTH, HALF))
         if DEPTH > HALF:
             total = plus_product(total, second, right.slice(HALF, HALF), DEPTH - HALF)

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from tilewise._kernels.gluon.fragments import row_numbers
 from tilewise._kernels.gluon.scoring import fetch, finished, score_block, times_slope, where_kept
+from tilewise._kernels.shared.backward_inputs import Inputs
 from tilewise._kernels.shared.extents import Shape
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule, ticket_count
@@ -13,7 +14,6 @@ from tilewise._kernels.shared.statistics import load_stats, row_index
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import cursor_at, upcoming_block
 from tilewise._kernels.sm80.copies import new_tile, start_copy, store_tile
-from tilewise._kernels.sm80.key_sweep import Inputs
 from tilewise._kernels.sm80.products import as_left_operand, plus_product, product_layout, transposed
 from tilewise._kernels.sm80.query_tiles import own_queries, start_block
 

@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 
 from tilewise._kernels import Backward
-from tilewise._kernels.portable.backward.sweeps import Inputs
 from tilewise._kernels.portable.chosen import count_programs, task_of_program
 from tilewise._kernels.portable.key_source import chosen_keys, load_keys
 from tilewise._kernels.portable.scoring import score_block, times_slope
 from tilewise._kernels.portable.softmax import load_queries, load_second_queries, plus_product
 from tilewise._kernels.portable.tiles import configure_chosen
+from tilewise._kernels.shared.backward_inputs import Inputs
 from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import Shape, Span, shape_of
 from tilewise._kernels.shared.launch import Launch

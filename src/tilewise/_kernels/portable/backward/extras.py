@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise._kernels.portable.backward.plan import plan_sweep
-from tilewise._kernels.portable.backward.sweeps import Inputs, load_key_side, load_query_side, tile_gradients
+from tilewise._kernels.portable.backward.sweeps import load_key_side, load_query_side, tile_gradients
 from tilewise._kernels.portable.scoring import Queries, positions_inside, walk_of_queries
+from tilewise._kernels.shared.backward_inputs import Inputs
 from tilewise._kernels.shared.band import band_of_keys
 from tilewise._kernels.shared.buffers import plan_buffer
 from tilewise._kernels.shared.extents import Shape, dense_span

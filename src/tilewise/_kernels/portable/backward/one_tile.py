@@ -11,16 +11,17 @@ import triton
 import triton.language as tl
 
 from tilewise._kernels import Backward
-from tilewise._kernels.portable.backward.sweeps import Inputs, load_key_side, load_query_side, tile_gradients
+from tilewise._kernels.portable.backward.sweeps import load_key_side, load_query_side, tile_gradients
 from tilewise._kernels.portable.scoring import Queries
 from tilewise._kernels.portable.tiles import configure_square
+from tilewise._kernels.shared.backward_inputs import Inputs, plan_inputs
 from tilewise._kernels.shared.buffers import allocator, outline_of, plan_buffer
 from tilewise._kernels.shared.extents import Shape, dense_span, shape_of
 from tilewise._kernels.shared.gpu import required_gpu
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import load_rows, run_of_rows, store_rows
 from tilewise._kernels.shared.rule import Rule, plan_rule
-from tilewise._kernels.shared.statistics import row_index, stats_argument
+from tilewise._kernels.shared.statistics import row_index
 from tilewise._kernels.shared.versions import given
 from tilewise._kernels.shared.views import View, address, optional_view, plain_strides_of, strides_of
 from tilewise._kernels.shared.walks import Block
@@ -58,7 +59,7 @@ def plan_one_tile(problem: Problem, tensors: Tensors, saved: Saved, wanted: Want
     new_terms, new_d_bias = plan_buffer(terms.shape, torch.float32, device), plan_buffer(bias.shape, bias.dtype, device)
     new_deltas = plan_buffer(saved.out.shape[:3], torch.float32, device)
     qkv_targets = [(allocator(x), strides_of(outline_of(x))) for x in tensors[:3]]
-    strides = [strides_of(x) for x in (*tensors[:3], saved.d_out, saved.out)]
+    make_inputs, out_strides = plan_inputs(tensors, saved), strides_of(saved.out)
     lse_strides = () if saved.d_lse is None else plain_strides_of(saved.d_lse)
     shape, make_rule, config = (
         shape_of(problem),
@@ -68,17 +69,12 @@ def plan_one_tile(problem: Problem, tensors: Tensors, saved: Saved, wanted: Want
     differentiate, add_up = Launch(one_tile_kernel, device, num_warps=4, num_stages=1), Launch(sum_kernel, device)
 
     def run(tensors: Tensors, saved: Saved) -> Gradients:
-        q, k, v, d_out, out = (
-            View(x, *rest) for x, rest in zip((*tensors[:3], saved.d_out, saved.out), strides, strict=True)
-        )
         dq, dk, dv = (View(allocate(), *rest) for allocate, rest in qkv_targets)
         d_bias, deltas = new_d_bias() if wanted.bias else None, new_deltas()
         terms = new_terms() if shared else d_bias
         targets = Targets(dq, dk, dv, optional_view(terms, term_strides))
-        inputs, d_lse = (
-            Inputs(q, k, v, d_out, stats_argument(saved.stats), deltas),
-            optional_view(saved.d_lse, lse_strides),
-        )
+        inputs, out = make_inputs(tensors, saved, deltas), View(saved.out, *out_strides)
+        d_lse = optional_view(saved.d_lse, lse_strides)
         differentiate(runs * problem.heads, targets, run_length, inputs, out, d_lse, shape, make_rule(tensors), config)
         if shared:
             add_up(triton.cdiv(elements, _SUMMED_ELEMENTS.value), terms, d_bias, runs, elements)

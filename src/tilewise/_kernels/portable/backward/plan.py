@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tilewise._kernels import Backward
-from tilewise._kernels.portable.backward.sweeps import Inputs, key_sweep_kernel, query_sweep_kernel
+from tilewise._kernels.portable.backward.sweeps import key_sweep_kernel, query_sweep_kernel
 from tilewise._kernels.portable.tiles import Config, Kernel, configure
+from tilewise._kernels.shared.backward_inputs import plan_inputs
 from tilewise._kernels.shared.buffers import allocator, outline_of
 from tilewise._kernels.shared.extents import shape_of
 from tilewise._kernels.shared.launch import Launch
@@ -15,7 +16,6 @@ from tilewise._kernels.shared.rowwise import plan_deltas
 from tilewise._kernels.shared.rule import plan_rule
 from tilewise._kernels.shared.schedule import plan_schedule
 from tilewise._kernels.shared.shares import KeyGradients
-from tilewise._kernels.shared.statistics import stats_argument
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._problem import Gradients, Problem, Saved, Tensors
 
@@ -31,12 +31,11 @@ class Sweep(NamedTuple):
 
 def plan_sweep(kernel: Kernel, problem: Problem, tensors: Tensors, saved: Saved) -> Sweep:
     config, options, masks = configure(kernel, problem, tensors)
-    strides = [strides_of(tensor) for tensor in (*tensors[:3], saved.d_out)]
+    make_inputs = plan_inputs(tensors, saved)
     shape, rule = shape_of(problem), plan_rule(problem, tensors, masks.make)
 
     def arguments(tensors: Tensors, saved: Saved, deltas: Tensor) -> tuple[Any, ...]:
-        views = [View(tensor, *rest) for tensor, rest in zip((*tensors[:3], saved.d_out), strides, strict=True)]
-        return Inputs._make([*views, stats_argument(saved.stats), deltas]), shape, rule(tensors), config
+        return make_inputs(tensors, saved, deltas), shape, rule(tensors), config
 
     return Sweep(config, options, masks.lists_by_head, arguments)
 

@@ -11,24 +11,16 @@ import triton.language as tl
 from tilewise._kernels.portable.key_source import load_keys
 from tilewise._kernels.portable.scoring import Queries, hides_all, score_block, times_slope, walk_of_queries
 from tilewise._kernels.portable.softmax import plus_product
+from tilewise._kernels.shared.backward_inputs import Inputs
 from tilewise._kernels.shared.band import band_of_queries
 from tilewise._kernels.shared.dropout_draws import is_kept
 from tilewise._kernels.shared.extents import Shape, Span
 from tilewise._kernels.shared.rows import load_rows, run_of_rows, store_rows
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.schedule import Schedule, ticket_count, tile_of
-from tilewise._kernels.shared.statistics import Stats, load_stats, row_index
+from tilewise._kernels.shared.statistics import load_stats, row_index
 from tilewise._kernels.shared.views import View
 from tilewise._kernels.shared.walks import Block, Walk, band_walk, block_in_run, run_length, stored_walk
-
-
-class Inputs(NamedTuple):
-    q: View
-    k: View
-    v: View
-    d_out: View
-    stats: Stats
-    deltas: Any
 
 
 class TileGradients(NamedTuple):

@@ -1,6 +1,5 @@
 """Plans and launches the forward kernels."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from tilewise._kernels.shared.statistics import Fill, Stats
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._kernels.sm90.forward.persistent import forward_kernel
 from tilewise._kernels.sm90.forward.short import short_kernel
+from tilewise._kernels.sm90.forward.streams import streamed
 from tilewise._kernels.sm90.tiles import (
     REGISTERS,
     SHORT,
@@ -34,8 +34,6 @@ from tilewise._problem import Problem, Tensors
 
 # With the first, five programs of the short kernel fit an SM. That is 7% faster than four, but options would spill.
 _SHORT_REGISTERS, _SHORT_REGISTERS_WITH_OPTIONS = 96, 128
-# The columns of one swizzled strip of a 16-bit tile.
-_STRIP = 64
 
 
 class _Planned(NamedTuple):
@@ -97,13 +95,11 @@ def _persistent(problem: Problem, tensors: Tensors, few: int) -> _Planned:
     masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = forward_config(problem, tensors, sizes, masks.traits)
 
-    def streamed(tensor: Tensor, width: int) -> Geometry:
-        if problem.page_size is None:
-            return Geometry(tensor, config.keys, width, problem.ragged)
-        return Geometry(tensor, math.gcd(config.keys, problem.page_size), min(width, _STRIP), True)
-
     q = Geometry(tensors.q, 64, config.qk_width, problem.packed)
-    k, v = streamed(tensors.k, config.qk_width), streamed(tensors.v, config.v_width)
+    k, v = (
+        streamed(problem, tensors.k, config.keys, config.qk_width),
+        streamed(problem, tensors.v, config.keys, config.v_width),
+    )
     o = Geometry(outline, 64, config.v_width, problem.packed) if is_addressable(outline, problem.packed) else None
     staged = stageable_bias(problem, tensors)
     bias = None if staged is None else Geometry(staged, config.tile_rows, config.keys, False)

@@ -101,7 +101,8 @@ def attend(
     release(moved(rings.v, -1))
     release(queries)
     if block_count(walk) > BLOCKS_PER_RUN:
-        totals = _with_output(totals, with_balance(bank, gl.exp2(banked_level - level), totals.out))
+        out = with_balance(bank, gl.exp2(banked_level - level), totals.out)
+        totals = Totals(out, totals.exact_sums, totals.rounded_sums)
     return level, totals
 
 
@@ -135,8 +136,3 @@ def _corrected(totals: Totals, correction: gl.tensor) -> Totals:
         exact_sums * per_row(correction, exact_sums),
         rounded_sums * per_row(correction, rounded_sums),
     )
-
-
-@gluon.jit
-def _with_output(totals: Totals, out: gl.tensor) -> Totals:
-    return Totals(out, totals.exact_sums, totals.rounded_sums)

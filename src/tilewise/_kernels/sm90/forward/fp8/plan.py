@@ -1,7 +1,5 @@
 """Plans and launches the kernel with both products in FP8, and any pass over v before it."""
 
-import math
-
 from torch import Tensor
 
 from tilewise._kernels.gluon.descriptors import Geometry
@@ -19,10 +17,8 @@ from tilewise._kernels.shared.views import View, strides_of
 from tilewise._kernels.sm90.forward.fp8.arranging import plan_arranging
 from tilewise._kernels.sm90.forward.fp8.kernel import fp8_kernel
 from tilewise._kernels.sm90.forward.fp8.tiles import fp8_config, sizes_of
+from tilewise._kernels.sm90.forward.streams import streamed
 from tilewise._problem import Problem, Tensors
-
-# The bytes of one swizzled strip of a tile.
-_STRIP = 128
 
 
 def fp8_summary(problem: Problem, tensors: Tensors) -> str:
@@ -35,17 +31,15 @@ def plan_fp8(problem: Problem, tensors: Tensors, few: int) -> Fill:
     masks = plan_masks(problem, tensors, sizes.patch, lists_dense=False, reads_bits=False)
     config = fp8_config(problem, tensors, sizes, masks.traits)
 
-    def streamed(tensor: Tensor, width: int) -> Geometry:
-        if problem.page_size is None:
-            return Geometry(tensor, config.keys, width, problem.ragged)
-        return Geometry(tensor, math.gcd(config.keys, problem.page_size), min(width, _STRIP), True)
-
     if sizes.loaded_slots:
-        arranged, arrange, v = tensors, None, streamed(tensors.v, config.v_width)
+        arranged, arrange, v = tensors, None, streamed(problem, tensors.v, config.keys, config.v_width)
     else:
         arranged, arrange = plan_arranging(problem, tensors, config.keys, config.v_width)
         v = Geometry(arranged.v, config.v_width, config.keys, ragged=False)
-    q, k = Geometry(tensors.q, 64, config.qk_width, problem.packed), streamed(tensors.k, config.qk_width)
+    q, k = (
+        Geometry(tensors.q, 64, config.qk_width, problem.packed),
+        streamed(problem, tensors.k, config.keys, config.qk_width),
+    )
     o = Geometry(outline, 64, config.v_width, problem.packed)
     slides, out_strides = (q.slide, k.slide, v.slide, o.slide), strides_of(outline)
     shape, rule, pages, device = shape_of(problem), plan_rule(problem, arranged), plan_pages(tensors), problem.device
