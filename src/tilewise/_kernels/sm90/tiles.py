@@ -100,6 +100,8 @@ class KeySizes(NamedTuple):
 
 # At 64 the baton gains 4%. At 128 it gains nothing, and a second slot for keys does not fit.
 KEY_SWEEP = {64: KeySizes(128, 128, 2, baton=True), 128: KeySizes(128, 64, 1), 256: KeySizes(64, 64, 1)}
+# Past this, the keys would not fit the registers beside dV.
+RELAYED_DIMS = 192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +148,7 @@ class KeyConfig(Config):
     rows: int
     key_slots: int
     baton: bool
+    relays: bool
     adds_lse: bool
     adds_delta: bool
     groups: int = 2
@@ -217,7 +220,8 @@ def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks:
     adds_delta = not problem.dropout_p and stageable_bias(problem, tensors) is None
     # Where scores take more work, as under dropout, the baton gains nothing.
     sizes = sizes._replace(baton=sizes.baton and common["linear"] and adds_delta)
-    return KeyConfig(**common, **sizes._asdict(), adds_lse=common["linear"], adds_delta=adds_delta)
+    relays = RELAYED_DIMS >= problem.qk_dim > 128 >= problem.v_dim
+    return KeyConfig(**common, **sizes._asdict(), relays=relays, adds_lse=common["linear"], adds_delta=adds_delta)
 
 
 def stageable_bias(problem: Problem, tensors: Tensors) -> Tensor | None:

@@ -45,13 +45,14 @@ class Stream(NamedTuple):
 
 
 class Feeds(NamedTuple):
-    """`exchange` is None when the query sweep makes dQ."""
+    """`exchange` is None when the query sweep makes dQ, and `relay` unless the weights are relayed."""
 
     mailbox: Ring
     source: KeySource
     held: KeyRings
     stream: Stream
     exchange: Any
+    relay: Any
 
 
 @gluon.jit

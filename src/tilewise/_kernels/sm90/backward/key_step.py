@@ -87,7 +87,7 @@ def take_step(
     """It also makes the dQ of the step `behind` it, if there is one."""
     MAKES_DK: gl.constexpr = makes_dk(HALF, config.keys)
     MAKES_DV: gl.constexpr = makes_dv(HALF, config.keys)
-    rows = _of_head(sweep.rows, step.head)
+    rows = of_head(sweep.rows, step.head)
     bias = staged_rows(sweep.stream.bias, step.ring, HALF * ROWS % config.keys, ROWS, BY_KEYS=True)
     fetched = fetch(rule, rows, step.block, bias, blank(config.rows), config)
     d_out = acquire(step.ring)
@@ -97,7 +97,7 @@ def take_step(
         pending_d_weights = _start_d_weights(d_out, step, sweep, HALF, config)
     if behind is not None:
         take_baton(HALF, config)
-    weights, slope = _await_weights(pending_products, fetched, rows, step, sweep.stream, rule, MAKES_DK, config)
+    weights, slope = await_weights(pending_products, fetched, rows, step, sweep.stream, rule, MAKES_DK, config)
     if behind is not None:
         pass_baton(HALF, config)
     kept = 1.0
@@ -107,7 +107,7 @@ def take_step(
         # Here the wait lies in the shadow of a product. Just ahead of dQ it is 1 to 2% slower.
         await_full(alongside(sweep.exchange.ring, behind.ring))
     if MAKES_DK:
-        d_weights = _await_d_weights_less_delta(pending_d_weights, kept, step, sweep.stream, config)
+        d_weights = await_d_weights_less_delta(pending_d_weights, kept, step, sweep.stream, config)
         d_products = as_operand(times_slope(weights, slope, config) * d_weights, dk[0], d_out.dtype)
 
     if MAKES_DV:
@@ -143,7 +143,7 @@ def start_dq(of: Step, during: Step, sweep: Sweep, HALF: gl.constexpr) -> gl.bas
 
 
 @gluon.jit
-def _of_head(rows: Rows, head: gl.tensor) -> Rows:
+def of_head(rows: Rows, head: gl.tensor) -> Rows:
     return Rows(rows.sequence, head, rows.kv_head, rows.span, rows.band, rows.first, rows.factor)
 
 
@@ -184,7 +184,7 @@ def _minus_stat(stream: Stream, step: Step, PLANE: gl.constexpr, like: gl.tensor
 
 
 @gluon.jit
-def _await_weights(
+def await_weights(
     pending_products: gl.base_value,
     fetched: Fetched,
     rows: Rows,
@@ -211,7 +211,7 @@ def _await_weights(
 
 
 @gluon.jit
-def _await_d_weights_less_delta(
+def await_d_weights_less_delta(
     pending: gl.base_value, kept: gl.tensor, step: Step, stream: Stream, config: gl.constexpr
 ) -> gl.tensor:
     d_weights = warpgroup_mma_wait(0, deps=[pending])

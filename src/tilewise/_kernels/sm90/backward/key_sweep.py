@@ -40,6 +40,7 @@ from tilewise._kernels.sm90.backward.gradients import new_gradient, store_gradie
 from tilewise._kernels.sm90.backward.key_loader import Feeds, Stream, load_key_tiles
 from tilewise._kernels.sm90.backward.key_step import Step, Sweep, makes_dk, makes_dv, start_dq, take_step
 from tilewise._kernels.sm90.backward.key_tiles import Course, advance, course_of
+from tilewise._kernels.sm90.backward.relay import new_relay, sweep_by_relay
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.products import ROWS
 
@@ -85,7 +86,8 @@ def key_sweep_kernel(
         staging = dq_exchange.new_staging(dq_sum)
         exchange = Exchange(dq_exchange.new_ring(q.dtype, config), staging, Port(dq_sum, slides[4]))
     source = KeySource(Port(k, slides[1]), Port(v, slides[2]), None)
-    feeds = Feeds(letters, source, KeyRings(keys, values), stream, exchange)
+    relay = new_relay(_STREAM_SLOTS, config) if config.relays else None
+    feeds = Feeds(letters, source, KeyRings(keys, values), stream, exchange, relay)
     fence_async_shared()
     gl.warp_specialize(
         [
@@ -112,7 +114,12 @@ def _worker(
         sweep = Sweep(held, rows, ring.turn + course.steps - 1, feeds.stream, feeds.exchange)
         dk, dv = new_gradient(config.qk_dim, config.qk_width), new_gradient(config.v_dim, config.v_width)
         if course.steps > 0:
-            dk, dv = _sweep(dk, dv, ring, course, sweep, rule, HALF, config)
+            if not config.relays:
+                dk, dv = _sweep(dk, dv, ring, course, sweep, rule, HALF, config)
+            elif HALF == 0:
+                dv = sweep_by_relay(dv, ring, course, sweep, feeds.relay, rule, HALF, config)
+            else:
+                dk = sweep_by_relay(dk, ring, course, sweep, feeds.relay, rule, HALF, config)
         # The last dQ needs both warpgroups. Storing first fills the wait, if the next keys have a slot of their own.
         if config.key_slots == 1:
             _end_sweep(ring, course, sweep, HALF)
