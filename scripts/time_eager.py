@@ -13,6 +13,7 @@ results differ by more than rounding explains.
 
 import argparse
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -23,6 +24,7 @@ import torch
 from torch import Tensor
 
 import tilewise
+from tilewise._tools.bench.timing import interleave
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ALLOWED_DIFFERENCE = 0.1
@@ -96,10 +98,10 @@ def milliseconds(side: Side, repeats: int) -> float:
 
 
 def compare_times(sides: tuple[Side, Side], repeats: int, rounds: int) -> str:
-    ours, theirs = times = [], []
-    for turn in range(rounds):
-        for place in (1, 0) if turn % 2 else (0, 1):
-            times[place].append(milliseconds(sides[place], repeats))
+    names = ("ours", "theirs")
+    timers = {name: functools.partial(milliseconds, side, repeats) for name, side in zip(names, sides, strict=True)}
+    turns = [interleave(timers, rounds=1, rest_s=0, first=turn) for turn in range(rounds)]
+    ours, theirs = ([turn[name] for turn in turns] for name in names)
     ratios = [their_time / our_time for our_time, their_time in zip(ours, theirs, strict=True)]
     return (
         f"tilewise {statistics.median(ours):.4g} ms, SDPA {statistics.median(theirs):.4g} ms, "

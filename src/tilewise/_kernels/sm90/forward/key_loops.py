@@ -134,10 +134,11 @@ def _attend_plainly(
             if step > 0:
                 out = scaled_output(out, lowered)
         state, added = softmax.optimistic_step(tile, factor, row_max, lane_sums)
+        state = _dropped(state, queries.rows, block, rule, config)
         if softmax.came_out_large(added):
             state, correction = softmax.catch_up(state, added)
             out = scaled_output(out, correction)
-        weights = as_operand(_dropped(state, queries.rows, block, rule, config).weights, out[0], rings.v.slots.dtype)
+        weights = as_operand(state.weights, out[0], rings.v.slots.dtype)
 
         pending_out = start_output(weights, as_matrix(current(rings.v)), out)
         following = both_moved(rings, 1)
