@@ -148,8 +148,18 @@ def test_a_peak_silences_only_its_own_run_of_keys(hopper):
     q, k, v = (torch.zeros(1, 1, length, 32, device=hopper.device) for length in (1, keys, keys))
     q[..., 0], k[:, :, -1, 0], v[:, :, :-1] = 1, 10, 1
     out = tilewise.attention(*(x.to(E4M3) for x in (q, k, v)), scale=1, precision="fp8_fast")
-    least, most = (reference_attention(q, k[:, :, first:], v[:, :, first:], scale=1)[0] for first in (1152, 0))
+    least, most = (reference_attention(q, k[:, :, first:], v[:, :, first:], scale=1)[0] for first in (1024, 0))
     assert ((0.95 * least < out) & (out < 1.05 * most)).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_late_rise_that_8_bits_cannot_tell(hopper, sign):
+    """The products are 1024 or -1024, and 6 more for the keys that the kernel meets last."""
+    q, k = (torch.zeros(1, 1, length, 32, device=hopper.device) for length in (1, 512))
+    q[..., 0], q[..., 1], k[..., 0], k[:, :, :128, 1] = 32, 1, 32 * sign, 6
+    v = hopper.normal(1, 1, 512, 32).to(E4M3)
+    out = tilewise.attention(q.to(E4M3), k.to(E4M3), v, scale=1, precision="fp8_fast")
+    assert relative_error(out, reference_attention(q, k, v.float(), scale=1)[0]) < 0.03
 
 
 @pytest.mark.parametrize("scale", [0.3, 30.0, 1.234567e9, -1.234567e9])

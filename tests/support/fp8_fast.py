@@ -14,7 +14,7 @@ from tilewise._reference import reference_weights
 # e4m3 moves a weight by 2.7% on average, and a linear exponential by 1.8% more.
 _WEIGHT_ERROR = 0.03
 # The tensor cores cut off each addend of a sum, by up to 2^-13 of that sum. They add the weights of a run of keys.
-_CUT, _RUN = 2.0**-13, 1152
+_CUT, _RUN = 2.0**-13, 1024
 _OUTPUT_ERROR = 2.0**-8
 
 

@@ -50,6 +50,23 @@ def halves_of(x: gl.tensor) -> tuple:
 
 
 @gluon.jit
+def runs_of(x: gl.tensor) -> tuple:
+    """Each 8 columns."""
+    if x.shape[1] > 8:
+        left, right = halves_of(x)
+        runs = runs_of(left) + runs_of(right)
+    else:
+        runs = (x,)
+    return runs
+
+
+@gluon.jit
+def leading_bits(x: gl.tensor) -> gl.tensor:
+    """Those of a float32 that a bfloat16 holds."""
+    return (x.to(gl.int32, bitcast=True) & -65536).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def split_columns(like: gl.tensor, first_column: gl.tensor) -> tuple:
     """The columns' positions as a sum: a part that is known when compiling, and one that is the same within a lane.
 

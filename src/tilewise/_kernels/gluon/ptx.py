@@ -99,15 +99,9 @@ def low_bytes(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def codes_as_float16(x: gl.tensor) -> gl.tensor:
-    """Shifts two at once."""
-    return gl.inline_asm_elementwise("shl.b32 $0, $1, 7;", "=r,r", [x], gl.float16, True, 2)
-
-
-@gluon.jit
-def add_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """Gluon adds float16 one at a time."""
-    return gl.inline_asm_elementwise("add.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float16, True, 2)
+def rough_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Only the upper 16 bits count. Two of these in a row are one instruction, which float32 does not offer."""
+    return gl.inline_asm_elementwise("max.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, True, 1)
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from tilewise._kernels.gluon.fragments import leading_bits
 from tilewise._kernels.sm90.products import ROWS
 
 TO_SCORES, TO_D_WEIGHTS = gl.constexpr(0), gl.constexpr(1)
@@ -40,11 +41,6 @@ def allocate(SLOTS: gl.constexpr, QUERIES: gl.constexpr) -> Addends:
 
 
 @gluon.jit
-def _leading_bits(x: gl.tensor) -> gl.tensor:
-    return (x.to(gl.int32, bitcast=True) & -65536).to(gl.float32, bitcast=True)
-
-
-@gluon.jit
 def write(addends: Addends, slot: gl.tensor, to_scores: gl.tensor, to_d_weights: gl.tensor) -> None:
     """For the loading warp, which owes a fence before the tensor cores read them."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32, 1], [1, 1], [1, 0])
@@ -55,8 +51,8 @@ def write(addends: Addends, slot: gl.tensor, to_scores: gl.tensor, to_d_weights:
         gl.convert_layout(to_scores, BY_QUERY, assert_trivial=True)[:, None],
         gl.convert_layout(to_d_weights, BY_QUERY, assert_trivial=True)[:, None],
     )
-    first = _leading_bits(whole)
-    second = _leading_bits(whole - first)
+    first = leading_bits(whole)
+    second = leading_bits(whole - first)
     pieces = gl.where(column & 3 == 2, whole - first - second, 0.0)
     pieces = gl.where(column & 3 == 0, first, gl.where(column & 3 == 1, second, pieces))
     addends.slots.index(slot).slice(0, 8, dim=1).store(pieces.to(gl.bfloat16))

@@ -5,8 +5,6 @@ its last.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,27 +13,13 @@ import triton.language as tl
 from tilewise._kernels.shared.buffers import plan_memory_for
 from tilewise._kernels.shared.launch import Launch
 from tilewise._kernels.shared.rows import load_rows, run_of_rows
+from tilewise._kernels.shared.rowwise import Extent, RowTile, rows_of_tile
 from tilewise._kernels.shared.statistics import INFINITY
 from tilewise._kernels.shared.views import View, strides_of
 from tilewise._problem import FP8_DTYPES, Problem, Tensors
 
 _LARGEST_E4M3 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
-
-
-class Extent(NamedTuple):
-    """`blocks` counts the tiles of one head."""
-
-    heads: Any
-    length: Any
-    blocks: Any
-
-
-@dataclass(frozen=True)
-class Block:
-    keys: int
-    dim: int
-    width: int
 
 
 def plan_arranging(
@@ -51,8 +35,8 @@ def plan_arranging(
     outline = torch.empty((*v.shape[:2], blocks * width, keys), dtype=dtype, device="meta")
     scales = torch.empty((problem.sequences, problem.kv_heads), dtype=torch.float32, device="meta")
     new_tiles, new_scales = plan_memory_for(outline, device), plan_memory_for(scales, device)
-    programs, extent = v.shape[0] * v.shape[1] * blocks, Extent(problem.kv_heads, problem.k_length, blocks)
-    strides, tile_strides, block = strides_of(v), strides_of(outline), Block(keys, problem.v_dim, width)
+    programs, extent = v.shape[0] * v.shape[1] * blocks, Extent(problem.kv_heads, problem.k_length)
+    strides, tile_strides, block = strides_of(v), strides_of(outline), RowTile(keys, problem.v_dim, width)
     warps = 8 if keys * width > 128 * 128 else 4
     measure, arrange = (Launch(kernel, device, num_warps=warps) for kernel in (measure_kernel, arrange_kernel))
 
@@ -93,15 +77,15 @@ def arrange_kernel(v: View, tiles: View, scales: tl.tensor, extent: Extent, bloc
         values = values.to(tl.float32)
         # e4m3 has no infinity, and the conversion would make one finite. Zero times it is NaN.
         values = tl.fma(values, 0.0, values * (1.0 / tl.load(scales + head_of_sequence))).to(tl.float8e4nv)
-    within = tl.arange(0, block.width)[:, None] * block.keys + tl.arange(0, block.keys)[None, :]
+    within = tl.arange(0, block.width)[:, None] * block.rows + tl.arange(0, block.rows)[None, :]
     tl.store(
-        tiles.base + index.to(tl.int64) * (block.width * block.keys) + within, in_operand_order(values.permute([1, 0]))
+        tiles.base + index.to(tl.int64) * (block.width * block.rows) + within, in_operand_order(values.permute([1, 0]))
     )
 
 
 @triton.jit
 def _load_block(v: View, index: tl.tensor, extent: Extent, block: tl.constexpr) -> tuple:
     """The head, counted over all sequences, that the index-th tile belongs to, and its rows of v."""
-    flat_head, first = index // extent.blocks, index % extent.blocks * block.keys
-    starts = run_of_rows(v, flat_head // extent.heads, flat_head % extent.heads, first, block.keys)
-    return flat_head, load_rows(v, starts, first + tl.arange(0, block.keys) < extent.length, block.dim, block.width)
+    sequence, head, first, real = rows_of_tile(index, extent, block.rows)
+    starts = run_of_rows(v, sequence, head, first, block.rows)
+    return sequence * extent.heads + head, load_rows(v, starts, real, block.dim, block.width)

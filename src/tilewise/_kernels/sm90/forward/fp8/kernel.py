@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewise._kernels.gluon import mailbox, softmax
+from tilewise._kernels.gluon import mailbox, ptx, softmax
 from tilewise._kernels.gluon.descriptors import Port
 from tilewise._kernels.gluon.fragments import per_row, row_numbers
 from tilewise._kernels.gluon.key_source import KeyRings, KeySource
@@ -20,7 +20,7 @@ from tilewise._kernels.shared.walks import block_count
 from tilewise._kernels.sm90.forward.fp8.bank import banks_in
 from tilewise._kernels.sm90.forward.fp8.key_loop import Totals, attend, before_any_block
 from tilewise._kernels.sm90.forward.fp8.transposing import transpose_values, with_columns_in_order
-from tilewise._kernels.sm90.forward.fp8.weights import LEVEL_IN_SUMS, LEVEL_WEIGHT
+from tilewise._kernels.sm90.forward.fp8.weights import LEVEL_WEIGHT, new_ones
 from tilewise._kernels.sm90.forward.results import Results, store_output
 from tilewise._kernels.sm90.products import ROWS
 from tilewise._kernels.sm90.query_loader import Feed, Feeds, load_query_tiles
@@ -60,12 +60,14 @@ def fp8_kernel(
     feeds = Feeds(letters, queries, None, source, KeyRings(keys, values), None, None)
     staging = tile_buffers(out, config.groups * (2 if config.wide_bank else 1), ROWS, config.v_width)
     results = Results(Port(out, slides[3]), staging, out_view, stats)
+    ones = new_ones(config.keys)
     fence_async_shared()
+    ptx.await_earlier_kernels()
     if config.loaded_slots:
         gl.warp_specialize(
             [
-                (_worker, (work, feeds, results, rule, 0, config)),
-                (_worker, (work, feeds, results, rule, 1, config)),
+                (_worker, (work, feeds, results, ones, rule, 0, config)),
+                (_worker, (work, feeds, results, ones, rule, 1, config)),
                 (transpose_values, (work, letters, loaded, values, config)),
                 (load_query_tiles, (work, loading, config)),
             ],
@@ -75,8 +77,8 @@ def fp8_kernel(
     elif config.groups == 2:
         gl.warp_specialize(
             [
-                (_worker, (work, feeds, results, rule, 0, config)),
-                (_worker, (work, feeds, results, rule, 1, config)),
+                (_worker, (work, feeds, results, ones, rule, 0, config)),
+                (_worker, (work, feeds, results, ones, rule, 1, config)),
                 (load_query_tiles, (work, feeds, config)),
             ],
             [4, 1],
@@ -85,9 +87,9 @@ def fp8_kernel(
     else:
         gl.warp_specialize(
             [
-                (_worker, (work, feeds, results, rule, 0, config)),
-                (_worker, (work, feeds, results, rule, 1, config)),
-                (_worker, (work, feeds, results, rule, 2, config)),
+                (_worker, (work, feeds, results, ones, rule, 0, config)),
+                (_worker, (work, feeds, results, ones, rule, 1, config)),
+                (_worker, (work, feeds, results, ones, rule, 2, config)),
                 (load_query_tiles, (work, feeds, config)),
             ],
             [4, 4, 1],
@@ -100,6 +102,7 @@ def _worker(
     work: Work,
     feeds: Feeds,
     results: Results,
+    ones: gl.shared_memory_descriptor,
     rule: Rule,
     GROUP: gl.constexpr,
     config: gl.constexpr,
@@ -112,7 +115,7 @@ def _worker(
         own_rings = pass_over_first(rings, share, GROUP, config)
         level, totals = before_any_block(config)
         if block_count(share.walk) > 0:
-            level, totals = attend(share.walk, share.rows, queries, own_rings, bank, rule, config)
+            level, totals = attend(share.walk, share.rows, queries, own_rings, bank, ones, rule, config)
         elif share.loaded > 0:
             await_full(queries)
             release(queries)
@@ -139,7 +142,7 @@ def _finish(
     positions = rows.first + row_numbers(out)
     wanted = (positions >= 0) & (positions < rows.span.q_length)
     level = gl.convert_layout(level, positions.type.layout, assert_trivial=True)
-    divisor = _row_sums(totals.rounded_sums, level) * (1 / LEVEL_IN_SUMS)
+    divisor = _row_sums(totals.rounded_sums, level) * (1 / LEVEL_WEIGHT)
     factors = scaled_by(1 / LEVEL_WEIGHT, rule.v_scale, rows.sequence, rows.kv_head, 0)
     factors /= gl.where(divisor == 0.0, 1.0, divisor)
     if config.sums_exact:

@@ -57,6 +57,7 @@ def attend(
     queries: Ring,
     rings: KeyRings,
     bank: gl.shared_memory_descriptor,
+    ones: gl.shared_memory_descriptor,
     rule: Rule,
     config: gl.constexpr,
 ) -> tuple:
@@ -76,24 +77,24 @@ def attend(
         value_tile = acquire(rings.v)
 
         scores = weights.scaled_scores(warpgroup_mma_wait(0, deps=[pending]), fetched, rule, rows, level, config)
-        highest, limit, base = weights.highest_by_lane(scores), weights.limit_of(level, step), level
-        if may_sink | weights.passes(highest, limit):
-            level = weights.moved_level(level, limit, highest, may_sink, totals.rounded_sums)
+        limit, base = weights.limit_of(level, step), level
+        if may_sink | weights.may_pass(scores, limit):
+            level = weights.moved_level(level, limit, scores, may_sink, totals.rounded_sums)
             totals = _corrected(totals, gl.exp2(base - level))
             scores, base = weights.made_moderate(scores, level)
         out, exact_sums, rounded_sums = totals
         if config.sums_exact:
             exact_sums += weights.exact_sums_of(scores, base)
-        codes = weights.codes_of(scores, base)
+        operand = weights.as_weights(weights.codes_of(scores, base), out)
 
-        operand = weights.as_weights(codes, out)
+        pending_sums = weights.start_sums(operand, ones)
         goes_on = True if keeps_remainder(bank.dtype) else (step & (BLOCKS_PER_RUN - 1)) != 0
         pending = warpgroup_mma(operand, value_tile.permute([1, 0]), out, use_acc=goes_on, is_async=True)
         release(rings.k)
         rings = both_moved(rings, 1)
-        rounded_sums += gl.convert_layout(weights.rounded_sums_of(codes), rounded_sums.type.layout, assert_trivial=True)
         await_full_if(rings.k, block.place > walk.start)
-        out, may_sink = warpgroup_mma_wait(0, deps=[pending]), gl.to_tensor(False)
+        out, sums = warpgroup_mma_wait(0, deps=[pending, pending_sums])
+        rounded_sums, may_sink = weights.plus_sums(rounded_sums, sums), gl.to_tensor(False)
         if ((step + 1) & (BLOCKS_PER_RUN - 1) == 0) & (block.place > walk.start):
             out = deposit(bank, step < BLOCKS_PER_RUN, gl.exp2(banked_level - level), out)
             banked_level, may_sink = level, weights.may_be_peaked(rounded_sums)

@@ -45,7 +45,7 @@ def plan_fp8(problem: Problem, tensors: Tensors, few: int) -> Fill:
     shape, rule, pages, device = shape_of(problem), plan_rule(problem, arranged), plan_pages(tensors), problem.device
     tickets, schedule = plan_schedule(problem, tensors, sizes.patch, problem.heads, problem.qk_dim + problem.v_dim, few)
     programs = min(tickets, required_gpu(device).processors)
-    launch = Launch(fp8_kernel, device, num_warps=4, maxnreg=sizes.registers)
+    launch = Launch(fp8_kernel, device, num_warps=4, maxnreg=sizes.registers, launch_pdl=True)
 
     def fill(tensors: Tensors, out: Tensor, stats: Stats) -> None:
         t = tensors if arrange is None else arrange(tensors)

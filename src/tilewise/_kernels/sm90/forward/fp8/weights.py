@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from tilewise._kernels.gluon import ptx
-from tilewise._kernels.gluon.fragments import halves_of, lane_maxima_of, lane_sums_of, per_row
+from tilewise._kernels.gluon.fragments import lane_maxima_of, lane_sums_of, leading_bits, per_row, runs_of
 from tilewise._kernels.gluon.scoring import FUSED_LIMIT, Fetched, Rows, finished, score_block
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.statistics import INFINITY
 from tilewise._kernels.sm90.forward.fp8.arranging import in_operand_order
+from tilewise._kernels.sm90.products import blank
 
 LEVEL_WEIGHT = gl.constexpr(2.0**6)
-# In the sums, a weight at the level counts as this: an e4m3 byte in a float16's place is 2^8 times smaller.
-LEVEL_IN_SUMS = gl.constexpr(LEVEL_WEIGHT.value / 2**8)
 _STEP = 2.0**-24
 _DOUBLING = gl.constexpr(8 * _STEP)
 # 104 is the byte of 2^6. The straight lines lie 4% above the curve on average, which 0.45 of a step makes up for.
@@ -31,6 +31,8 @@ _LEVEL_CODE = gl.constexpr((104 - 0.45) * _STEP)
 _HEADROOM = gl.constexpr(2.8)
 # A row whose sum is under 16 weights at its level is peaked. That level may sink until the sum is 2^8 of them.
 _PEAKED, _DEEPEST = gl.constexpr(16.0), gl.constexpr(8)
+# Of a product on the tensor cores.
+_LEAST_COLUMNS = gl.constexpr(8)
 
 
 class Scaled(NamedTuple):
@@ -53,12 +55,6 @@ def scaled_scores(
 
 
 @gluon.jit
-def highest_by_lane(scores: Scaled) -> gl.tensor:
-    highest = lane_maxima_of(scores.tile)
-    return highest * per_row(scores.factors, highest)
-
-
-@gluon.jit
 def limit_of(level: gl.tensor, step: gl.tensor) -> gl.tensor:
     """The score above which a level must move. A huge level is looked at in every step.
 
@@ -68,26 +64,34 @@ def limit_of(level: gl.tensor, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def passes(highest: gl.tensor, limit: gl.tensor) -> gl.tensor:
-    """In any row of this warp."""
-    return ptx.any_in_warp(highest > per_row(limit, highest))
+def may_pass(scores: Scaled, limit: gl.tensor) -> gl.tensor:
+    """In any row of this warp. A maximum of 8 bits, rounded up, takes half the instructions of an exact one."""
+    runs = runs_of(scores.tile)
+    rough = runs[0]
+    for index in gl.static_range(1, len(runs)):
+        rough = ptx.rough_maximum(rough, runs[index])
+    rough = lane_maxima_of(leading_bits(rough))
+    bound = gl.fma(gl.abs(rough), 2.0**-7, rough) * per_row(scores.factors, rough)
+    return ptx.any_in_warp(bound > per_row(limit, bound))
 
 
 @gluon.jit
 def may_be_peaked(lane_sums: gl.tensor) -> gl.tensor:
-    """In any row of this warp. A peaked row has a lane with under a quarter of the limit."""
-    return ptx.any_in_warp(lane_sums < _PEAKED / 4 * LEVEL_IN_SUMS)
+    """In any row of this warp. Each of a row's four lanes holds a quarter of its sum."""
+    return ptx.any_in_warp(lane_sums < _PEAKED / 4 * LEVEL_WEIGHT)
 
 
 @gluon.jit
 def moved_level(
-    level: gl.tensor, limit: gl.tensor, highest: gl.tensor, may_sink: gl.tensor, lane_sums: gl.tensor
+    level: gl.tensor, limit: gl.tensor, scores: Scaled, may_sink: gl.tensor, lane_sums: gl.tensor
 ) -> gl.tensor:
     """A peaked row's level `may_sink` with the scores, so that one large score does not silence all later ones."""
+    highest = lane_maxima_of(scores.tile)
+    highest *= per_row(scores.factors, highest)
     block_max = gl.convert_layout(gl.max(highest, 1), level.type.layout, assert_trivial=True)
     moved = gl.where(block_max > limit, gl.maximum(block_max, level), level)
     if may_sink:
-        sums = gl.convert_layout(gl.sum(lane_sums, 1), level.type.layout, assert_trivial=True) * (1 / LEVEL_IN_SUMS)
+        sums = gl.convert_layout(gl.sum(lane_sums, 1), level.type.layout, assert_trivial=True) * (1 / LEVEL_WEIGHT)
         doublings = gl.maximum((sums.to(gl.int32, bitcast=True) >> 23) - 127, 0)
         moved = gl.where(sums < _PEAKED, gl.maximum(block_max, level - (_DEEPEST - doublings).to(gl.float32)), moved)
     return moved
@@ -118,22 +122,32 @@ def as_weights(codes: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def rounded_sums_of(codes: gl.tensor) -> gl.tensor:
-    """Each lane's share. Divided by the sum of the weights as they were rounded, much of their error cancels."""
-    return lane_sums_of(_folded(ptx.codes_as_float16(codes)).to(gl.float32))
+def new_ones(KEYS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The caller owes a fence before the tensor cores read them."""
+    ones = gl.full([_LEAST_COLUMNS, KEYS], 1, gl.float32, gl.BlockedLayout([1, KEYS // 16], [2, 16], [4, 1], [1, 0]))
+    tile = gl.allocate_shared_memory(gl.float8e4nv, ones.shape, gl.NVMMASharedLayout(KEYS, 8, 2))
+    tile.store(ones.to(gl.float8e4nv))
+    return tile
+
+
+@gluon.jit
+def start_sums(operand: gl.tensor, ones: gl.shared_memory_descriptor) -> gl.base_value:
+    """Divided by the sum of the weights as they were rounded, much of their error cancels.
+
+    The tensor cores make it, which at head dim 64 is a quarter faster than adding in the lanes.
+    """
+    start = blank(_LEAST_COLUMNS, 8)
+    operand = gl.convert_layout(operand, gl.DotOperandLayout(0, start.type.layout, 4), assert_trivial=True)
+    return warpgroup_mma(operand, ones.permute([1, 0]), start, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def plus_sums(lane_sums: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """Every column of `sums` holds the row's whole sum, and each lane takes an equal share."""
+    added = gl.convert_layout(lane_sums_of(sums), lane_sums.type.layout, assert_trivial=True)
+    return gl.fma(added, 1 / _LEAST_COLUMNS, lane_sums)
 
 
 @gluon.jit
 def exact_sums_of(scores: Scaled, base: gl.tensor) -> gl.tensor:
     return lane_sums_of(gl.exp2(gl.fma(scores.tile, scores.factors[:, None], -base[:, None])))
-
-
-@gluon.jit
-def _folded(weights: gl.tensor) -> gl.tensor:
-    """Halves added together, until a lane has one pair of each row."""
-    if weights.shape[1] > 8:
-        left, right = halves_of(weights)
-        folded = _folded(ptx.add_pairs(left, right))
-    else:
-        folded = weights
-    return folded
