@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewise._kernels.gluon import mailbox, softmax
+from tilewise._kernels.gluon import mailbox, ptx, softmax
 from tilewise._kernels.gluon.descriptors import Port
 from tilewise._kernels.gluon.fragments import row_numbers
 from tilewise._kernels.gluon.key_source import KeyRings, KeySource
@@ -62,6 +62,7 @@ def forward_kernel(
     else:
         results = Results(Port(out, slides[3]), tile_buffers(out, config.groups, ROWS, config.v_width), out_view, stats)
     fence_async_shared()
+    ptx.await_earlier_kernels()
     if config.groups == 2:
         gl.warp_specialize(
             [

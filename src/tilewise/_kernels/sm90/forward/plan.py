@@ -116,5 +116,5 @@ def _persistent(problem: Problem, tensors: Tensors, few: int) -> _Planned:
             pages(tensors), config,
         )  # fmt: skip
 
-    launch = Launch(forward_kernel, device, num_warps=4, maxnreg=REGISTERS[config.groups])
+    launch = Launch(forward_kernel, device, num_warps=4, maxnreg=REGISTERS[config.groups], launch_pdl=True)
     return _Planned(launch, min(tickets, required_gpu(device).processors), arguments)
