@@ -49,6 +49,8 @@ FORWARD = {
 }
 # Pages take many small loads, and a third warpgroup gives the loading warp more time for each.
 FORWARD_PAGED = {**FORWARD, 128: QuerySizes(3, 64, 4, 4, 2, overlap=True)}
+# Dropout's arithmetic wants the overlap, which gains 9%.
+FORWARD_WITH_DROPOUT = {**FORWARD, 64: QuerySizes(3, 64, 4, 4, 2, overlap=True)}
 FORWARD_FP8 = {
     64: QuerySizes(3, 128, 4, 4, 2),
     96: QuerySizes(3, 64, 4, 4, 2, overlap=True, baton=True),
@@ -91,17 +93,23 @@ class KeySizes(NamedTuple):
     keys: int
     rows: int
     key_slots: int
+    stream_slots: int = 2
     baton: bool = False
+    relays: bool = False
 
     @property
     def patch(self) -> Patch:
         return Patch(self.keys, self.rows, by_keys=True)
 
 
-# At 64 the baton gains 4%. At 128 it gains nothing, and a second slot for keys does not fit.
-KEY_SWEEP = {64: KeySizes(128, 128, 2, baton=True), 128: KeySizes(128, 64, 1), 256: KeySizes(64, 64, 1)}
-# Past this, the keys would not fit the registers beside dV.
-RELAYED_DIMS = 192
+# At 64 the baton gains 4%. At 128 it gains nothing, and a second slot for keys does not fit. A third
+# slot for the stream gains 5% beside the relay, and under 1% elsewhere.
+KEY_SWEEP = {
+    64: KeySizes(128, 128, 2, baton=True),
+    128: KeySizes(128, 64, 1),
+    192: KeySizes(64, 64, 1, stream_slots=3, relays=True),
+    256: KeySizes(64, 64, 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +155,7 @@ class KeyConfig(Config):
     keys: int
     rows: int
     key_slots: int
+    stream_slots: int
     baton: bool
     relays: bool
     adds_lse: bool
@@ -169,10 +178,12 @@ def is_short(problem: Problem, tensors: Tensors) -> bool:
 def forward_sizes(problem: Problem, tensors: Tensors) -> QuerySizes:
     if _is_pairwise(problem, tensors):
         table = FORWARD_PAIRWISE if stageable_bias(problem, tensors) is None else FORWARD_WITH_BIAS
+    elif tensors.q.dtype in FP8_DTYPES:
+        table = FORWARD_FP8
+    elif problem.page_size is not None:
+        table = FORWARD_PAGED
     else:
-        table = (
-            FORWARD_FP8 if tensors.q.dtype in FP8_DTYPES else FORWARD if problem.page_size is None else FORWARD_PAGED
-        )
+        table = FORWARD_WITH_DROPOUT if problem.dropout_p else FORWARD
     if problem.qk_dim > 128 >= problem.v_dim:
         return table[192]
     return table[96 if 64 < problem.v_dim <= problem.qk_dim <= 96 else table_width(problem)]
@@ -212,6 +223,11 @@ def query_sweep_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, ma
     return QueryConfig(**common_fields(problem, tensors, masks, min(table_width(problem), 128)), **sizes._asdict())
 
 
+def key_sweep_sizes(problem: Problem) -> KeySizes:
+    """Past 192 columns, the relay's keys would not fit the registers beside dV."""
+    return KEY_SWEEP[192 if 192 >= problem.qk_dim > 128 >= problem.v_dim else table_width(problem)]
+
+
 def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks: MaskTraits) -> KeyConfig:
     common = common_fields(problem, tensors, masks, min(table_width(problem), 128))
     # A user's function may give NaN for the queries past the end, whose weights only a mask then makes 0.
@@ -220,8 +236,7 @@ def key_sweep_config(problem: Problem, tensors: Tensors, sizes: KeySizes, masks:
     adds_delta = not problem.dropout_p and stageable_bias(problem, tensors) is None
     # Where scores take more work, as under dropout, the baton gains nothing.
     sizes = sizes._replace(baton=sizes.baton and common["linear"] and adds_delta)
-    relays = RELAYED_DIMS >= problem.qk_dim > 128 >= problem.v_dim
-    return KeyConfig(**common, **sizes._asdict(), relays=relays, adds_lse=common["linear"], adds_delta=adds_delta)
+    return KeyConfig(**common, **sizes._asdict(), adds_lse=common["linear"], adds_delta=adds_delta)
 
 
 def stageable_bias(problem: Problem, tensors: Tensors) -> Tensor | None:

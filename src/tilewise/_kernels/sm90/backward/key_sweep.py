@@ -44,9 +44,6 @@ from tilewise._kernels.sm90.backward.relay import new_relay, sweep_by_relay
 from tilewise._kernels.sm90.baton import pass_baton, take_baton
 from tilewise._kernels.sm90.products import ROWS
 
-# A third slot was within 1%.
-_STREAM_SLOTS = gl.constexpr(2)
-
 
 @gluon.jit
 def key_sweep_kernel(
@@ -70,23 +67,24 @@ def key_sweep_kernel(
     work, letters = Work(shape, schedule, counter, rule.masks.lists), mailbox.new_mailbox(2)
     keys = tile_ring(k, config.key_slots, config.keys, config.qk_width, 2)
     values = tile_ring(v, 1, config.keys, config.v_width, 2)
+    SLOTS: gl.constexpr = config.stream_slots
     WRITERS: gl.constexpr = 2 if bias is None else 3
     stream = Stream(
         Port(q, slides[0]),
         Port(d_out, slides[3]),
-        new_ring(tile_buffers(d_out, _STREAM_SLOTS, config.rows, config.v_width), _STREAM_SLOTS, WRITERS, 2),
-        tile_buffers(q, _STREAM_SLOTS, config.rows, config.qk_width),
-        gl.allocate_shared_memory(gl.float32, [3 * _STREAM_SLOTS, config.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        addends.allocate(_STREAM_SLOTS, config.rows) if config.adds_lse or config.adds_delta else None,
-        cells(_STREAM_SLOTS),
-        None if bias is None else new_staged_bias(bias, _STREAM_SLOTS),
+        new_ring(tile_buffers(d_out, SLOTS, config.rows, config.v_width), SLOTS, WRITERS, 2),
+        tile_buffers(q, SLOTS, config.rows, config.qk_width),
+        gl.allocate_shared_memory(gl.float32, [3 * SLOTS, config.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        addends.allocate(SLOTS, config.rows) if config.adds_lse or config.adds_delta else None,
+        cells(SLOTS),
+        None if bias is None else new_staged_bias(bias, SLOTS),
     )
     exchange = None
     if dq_sum is not None:
         staging = dq_exchange.new_staging(dq_sum)
         exchange = Exchange(dq_exchange.new_ring(q.dtype, config), staging, Port(dq_sum, slides[4]))
     source = KeySource(Port(k, slides[1]), Port(v, slides[2]), None)
-    relay = new_relay(_STREAM_SLOTS, config) if config.relays else None
+    relay = new_relay(config) if config.relays else None
     feeds = Feeds(letters, source, KeyRings(keys, values), stream, exchange, relay)
     fence_async_shared()
     gl.warp_specialize(

@@ -25,10 +25,10 @@ from tilewise._kernels.sm90.backward.dq_exchange import HALF_SIDE
 from tilewise._kernels.sm90.backward.key_sweep import key_sweep_kernel
 from tilewise._kernels.sm90.backward.query_sweep import query_sweep_kernel
 from tilewise._kernels.sm90.tiles import (
-    KEY_SWEEP,
     REGISTERS,
     Config,
     key_sweep_config,
+    key_sweep_sizes,
     query_sweep_config,
     query_sweep_sizes,
     stageable_bias,
@@ -108,7 +108,7 @@ def _plan_sweep(
 def _plan_key_sweep(
     problem: Problem, tensors: Tensors, saved: Saved, sum_outline: Tensor | None
 ) -> Callable[[Tensors, Saved, Tensor, Tensor | None], tuple[Tensor, Tensor]]:
-    sizes = KEY_SWEEP[table_width(problem)]
+    sizes = key_sweep_sizes(problem)
     masks = plan_masks(problem, tensors, sizes.patch, lists_dense=True, reads_bits=True)
     config = key_sweep_config(problem, tensors, sizes, masks.traits)
     gradients = KeyGradients(problem, tensors, config.keys, masks.lists_by_head)

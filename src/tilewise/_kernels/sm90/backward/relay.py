@@ -14,12 +14,13 @@ from tilewise._kernels.gluon.rings import (
     acquire,
     alongside,
     as_matrix,
+    await_empty,
     current,
     moved,
+    new_ring,
     publish,
     release,
     slot_of,
-    unreleased_ring,
 )
 from tilewise._kernels.gluon.scoring import fetch, times_slope, where_kept
 from tilewise._kernels.shared.rowwise import shuffle_columns, unshuffle_columns
@@ -33,10 +34,10 @@ from tilewise._kernels.sm90.products import ROWS, accumulator_layout, as_operand
 
 
 @gluon.jit
-def new_relay(SLOTS: gl.constexpr, config: gl.constexpr) -> Ring:
-    """It turns with the stream of queries and has as many slots, so one is free once the stream's is filled."""
-    slots = gl.allocate_shared_memory(gl.float32, [SLOTS, ROWS, config.rows], gl.NVMMASharedLayout(128, 32))
-    return unreleased_ring(slots, SLOTS, 1)
+def new_relay(config: gl.constexpr) -> Ring:
+    """It turns with the stream of queries. A second slot would take the room of the stream's third."""
+    slot = gl.allocate_shared_memory(gl.float32, [1, ROWS, config.rows], gl.NVMMASharedLayout(128, 32))
+    return new_ring(slot, 1, 1, 1)
 
 
 @gluon.jit
@@ -82,6 +83,7 @@ def _add_to_dv(
     weights, slope = await_weights(pending, fetched, rows, step, stream, rule, MAKES_DK=False, config=config)
     operand = as_operand(weights * _kept(weights, step, sweep, rule, config), dv[0], d_out.dtype)
     pending_dv = start_output(operand, d_out, dv)
+    await_empty(relay)
     current(relay).store(shuffle_columns(times_slope(weights, slope, config)))
     publish(relay)
     return await_gradient(pending_dv, (operand,))
@@ -97,6 +99,7 @@ def _add_to_dk(
         pending = addends.start_adding(stream.addends, slot_of(step.ring), addends.TO_D_WEIGHTS, pending)
     sloped = unshuffle_columns(acquire(relay).load(shuffle_columns(like).type.layout))
     sloped = gl.convert_layout(sloped, like.type.layout, assert_trivial=True)
+    release(relay)
     d_weights = await_d_weights_less_delta(pending, _kept(like, step, sweep, rule, config), step, stream, config)
     queries = as_matrix(stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
     operand = as_operand(sloped * d_weights, dk[0], queries.dtype)
