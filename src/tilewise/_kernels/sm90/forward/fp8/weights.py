@@ -33,6 +33,8 @@ _HEADROOM = gl.constexpr(2.8)
 _PEAKED, _DEEPEST = gl.constexpr(16.0), gl.constexpr(8)
 # Of a product on the tensor cores.
 _LEAST_COLUMNS = gl.constexpr(8)
+# Asked to convert a constant to e4m3, the ptxas of Triton 3.6 leaves garbage in half of the bytes.
+_CODE_OF_ONE = gl.constexpr(56)
 
 
 class Scaled(NamedTuple):
@@ -124,9 +126,10 @@ def as_weights(codes: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
 @gluon.jit
 def new_ones(KEYS: gl.constexpr) -> gl.shared_memory_descriptor:
     """The caller owes a fence before the tensor cores read them."""
-    ones = gl.full([_LEAST_COLUMNS, KEYS], 1, gl.float32, gl.BlockedLayout([1, KEYS // 16], [2, 16], [4, 1], [1, 0]))
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, KEYS // 16], [2, 16], [4, 1], [1, 0])
+    ones = gl.full([_LEAST_COLUMNS, KEYS], _CODE_OF_ONE, gl.int8, LAYOUT)
     tile = gl.allocate_shared_memory(gl.float8e4nv, ones.shape, gl.NVMMASharedLayout(KEYS, 8, 2))
-    tile.store(ones.to(gl.float8e4nv))
+    tile.store(ones.to(gl.float8e4nv, bitcast=True))
     return tile
 
 
