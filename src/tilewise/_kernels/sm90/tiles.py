@@ -49,8 +49,8 @@ FORWARD = {
 }
 # Pages take many small loads, and a third warpgroup gives the loading warp more time for each.
 FORWARD_PAGED = {**FORWARD, 128: QuerySizes(3, 64, 4, 4, 2, overlap=True)}
-# Dropout's arithmetic wants the overlap, which gains 9%.
-FORWARD_WITH_DROPOUT = {**FORWARD, 64: QuerySizes(3, 64, 4, 4, 2, overlap=True)}
+# Dropout's arithmetic wants the overlap, which gains 9%, and the baton, which gains 2%.
+FORWARD_WITH_DROPOUT = {**FORWARD, 64: FORWARD[96]}
 FORWARD_FP8 = {
     64: QuerySizes(3, 128, 4, 4, 2),
     96: QuerySizes(3, 64, 4, 4, 2, overlap=True, baton=True),
