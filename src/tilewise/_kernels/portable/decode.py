@@ -113,8 +113,9 @@ def plan_decode(problem: Problem, tensors: Tensors, few: int) -> Fill:
     counted = may_split and _last_part_merges(problem, tensors, cut, rows_per_part, merging)
     uncounted = Arrivals(torch.empty(0, dtype=torch.int32, device=problem.device), 0)
 
-    # Beside a program of the call before, one would prefetch so early that L2 loses the block again.
-    alone = prefetches and counted and programs <= gpu.processors
+    # Two that share a processor leave another idle. And beside a program of the call before, one would prefetch so
+    # early that L2 loses the block again.
+    alone = prefetches and programs <= gpu.processors
     decode = Launch(decode_kernel, problem.device, alone=alone, launch_pdl=overlapped, **options)
     merge = Launch(merge_kernel, problem.device, num_warps=1, launch_pdl=overlapped)
     q_strides, second = strides_of(tensors.q), plan_second_queries(problem, tensors)

@@ -140,8 +140,9 @@ MOST_DECODED = 128
 _DECODE = DecodeSizes(16384, 4, 3, 2)
 # For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
 _HOPPER_DECODE = DecodeSizes(32768, 4, 3, 1)
-# Half the block lets one short sequence fill the GPU. In a batch it is up to 20% slower.
-_HOPPER_DECODE_ALONE = DecodeSizes(16384, 4, 4, 1)
+# Half the block lets one short sequence fill the GPU. An uneven batch is slower with it. More bytes in flight lose too:
+# a fourth stage costs 1 to 2%.
+_HOPPER_DECODE_ALONE = DecodeSizes(16384, 4, 3, 1)
 # A deeper pipeline covers looking pages up: 10% faster at batch 64, but slower for one sequence.
 _HOPPER_DECODE_PAGED = DecodeSizes(16384, 4, 5, 2)
 
