@@ -97,7 +97,11 @@ def take_step(
         pending_d_weights = _start_d_weights(d_out, step, sweep, HALF, config)
     if behind is not None:
         take_baton(HALF, config)
-    weights, slope = await_weights(pending_products, fetched, rows, step, sweep.stream, rule, MAKES_DK, config)
+    careful = needs_care(sweep.stream, step.ring)
+    # Those of the weights' gradient, which may still run.
+    LATER_GROUPS: gl.constexpr = (2 if config.v_rest else 1) + (1 if config.adds_delta else 0) if MAKES_DK else 0
+    products = warpgroup_mma_wait(LATER_GROUPS, deps=[pending_products])
+    weights, slope = weights_of(products, careful, fetched, rows, step, sweep.stream, rule, config)
     if behind is not None:
         pass_baton(HALF, config)
     kept = 1.0
@@ -184,20 +188,21 @@ def _minus_stat(stream: Stream, step: Step, PLANE: gl.constexpr, like: gl.tensor
 
 
 @gluon.jit
-def await_weights(
-    pending_products: gl.base_value,
+def needs_care(stream: Stream, ring: Ring) -> gl.tensor:
+    return ptx.uniform(read_cell(stream.careful, slot_of(ring), 4)) != 0
+
+
+@gluon.jit
+def weights_of(
+    products: gl.tensor,
+    careful: gl.tensor,
     fetched: Fetched,
     rows: Rows,
     step: Step,
     stream: Stream,
     rule: Rule,
-    MAKES_DK: gl.constexpr,
     config: gl.constexpr,
 ) -> tuple:
-    careful = ptx.uniform(read_cell(stream.careful, slot_of(step.ring), 4)) != 0
-    # Those of the weights' gradient, which may still run.
-    LATER_GROUPS: gl.constexpr = (2 if config.v_rest else 1) + (1 if config.adds_delta else 0) if MAKES_DK else 0
-    products = warpgroup_mma_wait(LATER_GROUPS, deps=[pending_products])
     scores = score_block(products, fetched, rule, rows, careful, config)
     if careful:
         tile = finished(scores, fetched, rule, rows, masked=True, config=config)

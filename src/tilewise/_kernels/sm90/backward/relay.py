@@ -4,9 +4,11 @@ The first makes the weights and relays them in float32, so that the second need 
 registers left for its tile of keys or values, which spares shared memory.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tilewise._kernels.gluon import ptx
 from tilewise._kernels.gluon.rings import (
@@ -15,6 +17,7 @@ from tilewise._kernels.gluon.rings import (
     alongside,
     as_matrix,
     await_empty,
+    await_full,
     current,
     moved,
     new_ring,
@@ -28,9 +31,22 @@ from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.walks import cursor_at, upcoming_block
 from tilewise._kernels.sm90.backward import addends
 from tilewise._kernels.sm90.backward.gradients import await_gradient
-from tilewise._kernels.sm90.backward.key_step import Step, Sweep, await_d_weights_less_delta, await_weights, of_head
+from tilewise._kernels.sm90.backward.key_loader import Stream
+from tilewise._kernels.sm90.backward.key_step import (
+    Step,
+    Sweep,
+    await_d_weights_less_delta,
+    needs_care,
+    of_head,
+    weights_of,
+)
 from tilewise._kernels.sm90.backward.key_tiles import Course, advance
 from tilewise._kernels.sm90.products import ROWS, accumulator_layout, as_operand, blank, piece_of, start_output
+
+
+class Products(NamedTuple):
+    tile: Any
+    careful: Any
 
 
 @gluon.jit
@@ -60,40 +76,62 @@ def sweep_by_relay(
     acquire(sweep.held.v if HALF == 0 else sweep.held.k)
     release(sweep.held.v)
     head, cursor = course.first_head, cursor_at(course.walk, course.walk.start)
+    if HALF == 0:
+        products = _products_at(ring, own, sweep.stream, config)
     for _ in range(course.steps):
         step, ring = Step(ring, head, upcoming_block(cursor)), moved(ring, 1)
         head, cursor = advance(head, cursor)
         if HALF == 0:
-            gradient = _add_to_dv(gradient, own, step, sweep, alongside(relay, step.ring), rule, config)
+            gradient, products = _add_to_dv(gradient, products, own, step, sweep, relay, rule, config)
         else:
-            gradient = _add_to_dk(gradient, own, step, sweep, alongside(relay, step.ring), rule, config)
+            gradient = _add_to_dk(gradient, own, step, sweep, relay, rule, config)
         release(step.ring)
     return gradient
 
 
 @gluon.jit
-def _add_to_dv(
-    dv: gl.tuple, keys: gl.tuple, step: Step, sweep: Sweep, relay: Ring, rule: Rule, config: gl.constexpr
-) -> tuple:
-    rows, stream = of_head(sweep.rows, step.head), sweep.stream
-    fetched, d_out = fetch(rule, rows, step.block, (), blank(config.rows), config), acquire(step.ring)
-    pending = _start_times_transpose(keys, as_matrix(stream.q_slots.index(slot_of(step.ring))))
+def _products_at(ring: Ring, keys: gl.tuple, stream: Stream, config: gl.constexpr) -> Products:
+    await_full(ring)
+    pending = _start_times_transpose(keys, as_matrix(stream.q_slots.index(slot_of(ring))))
     if config.adds_lse:
-        pending = addends.start_adding(stream.addends, slot_of(step.ring), addends.TO_SCORES, pending)
-    weights, slope = await_weights(pending, fetched, rows, step, stream, rule, MAKES_DK=False, config=config)
+        pending = addends.start_adding(stream.addends, slot_of(ring), addends.TO_SCORES, pending)
+    careful = needs_care(stream, ring)
+    return Products(warpgroup_mma_wait(0, deps=[pending]), careful)
+
+
+@gluon.jit
+def _add_to_dv(
+    dv: gl.tuple,
+    products: Products,
+    keys: gl.tuple,
+    step: Step,
+    sweep: Sweep,
+    relay: Ring,
+    rule: Rule,
+    config: gl.constexpr,
+) -> tuple:
+    """This warpgroup sets the pace, so it starts the next step's products right behind its dV, and returns them too."""
+    rows, relay, d_out = of_head(sweep.rows, step.head), alongside(relay, step.ring), as_matrix(current(step.ring))
+    fetched = fetch(rule, rows, step.block, (), products.tile, config)
+    weights, slope = weights_of(products.tile, products.careful, fetched, rows, step, sweep.stream, rule, config)
     operand = as_operand(weights * _kept(weights, step, sweep, rule, config), dv[0], d_out.dtype)
     pending_dv = start_output(operand, d_out, dv)
     await_empty(relay)
     current(relay).store(shuffle_columns(times_slope(weights, slope, config)))
     publish(relay)
-    return await_gradient(pending_dv, (operand,))
+    if step.ring.turn != sweep.last_turn:
+        products = _products_at(moved(step.ring, 1), keys, sweep.stream, config)
+    else:
+        # Never read. Any other value would need registers of its own.
+        products = Products(weights, products.careful)
+    return await_gradient(pending_dv, (operand,)), products
 
 
 @gluon.jit
 def _add_to_dk(
     dk: gl.tuple, values: gl.tuple, step: Step, sweep: Sweep, relay: Ring, rule: Rule, config: gl.constexpr
 ) -> tuple:
-    stream, like = sweep.stream, blank(config.rows)
+    stream, relay, like = sweep.stream, alongside(relay, step.ring), blank(config.rows)
     pending = _start_times_transpose(values, acquire(step.ring))
     if config.adds_delta:
         pending = addends.start_adding(stream.addends, slot_of(step.ring), addends.TO_D_WEIGHTS, pending)
