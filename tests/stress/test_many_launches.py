@@ -125,3 +125,20 @@ def test_every_repeat_is_bit_identical_on_two_streams(threads):
 
     with ThreadPoolExecutor(threads) as pool:
         assert list(pool.map(run, range(threads))) == [{}] * threads
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("fp8_fast", marks=pytest.mark.hopper)])
+def test_a_kernel_that_starts_early_waits_for_its_inputs(precision):
+    """Each call's output is the next one's q. Its few long tiles leave processors free for the next to start on."""
+    q, k, v = AUTOMATIC.qkv(256, AUTOMATIC.size(64, 16384), dim=128)
+
+    def chain(between_calls):
+        outs = [q]
+        for _ in range(6):
+            outs.append(AUTOMATIC.attention(outs[-1], k, v, scale=4.0, precision=precision))
+            between_calls()
+        return outs
+
+    one_by_one = chain(torch.get_device_module(AUTOMATIC.device).synchronize)
+    _hold_back([torch.cuda.current_stream() if HAS_GPU else None])
+    assert torch.equal(torch.stack(chain(lambda: None)), torch.stack(one_by_one))
