@@ -41,7 +41,8 @@ def test_head_dim_that_is_not_innermost(backend):
 
 def _peak_bytes(step):
     """The most that a warm `step` asks the allocator for at once, and what it returns."""
-    step()
+    # Kept to the end. Autograd's thread may let go of them late, which would pass for a lower peak.
+    _earlier_results = step()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
