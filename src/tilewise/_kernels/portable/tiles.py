@@ -140,9 +140,10 @@ MOST_DECODED = 128
 _DECODE = DecodeSizes(16384, 4, 3, 2)
 # For a contiguous 16-bit cache. Pages, FP8 and float32 take more instructions, which a second program hides.
 _HOPPER_DECODE = DecodeSizes(32768, 4, 3, 1)
-# Half the block lets one short sequence fill the GPU. An uneven batch is slower with it. More bytes in flight lose too:
-# a fourth stage costs 1 to 2%.
-_HOPPER_DECODE_ALONE = DecodeSizes(16384, 4, 3, 1)
+# Half the block lets one short sequence fill the GPU. An uneven batch is slower with it.
+_HOPPER_DECODE_ALONE = DecodeSizes(16384, 4, 4, 1)
+# The fourth stage costs an H100 1 to 2%, while an H200's faster memory gains 3 to 5% by it.
+_H100_DECODE_ALONE = _HOPPER_DECODE_ALONE._replace(stages=3)
 # A deeper pipeline covers looking pages up: 10% faster at batch 64, but slower for one sequence.
 _HOPPER_DECODE_PAGED = DecodeSizes(16384, 4, 5, 2)
 
@@ -198,12 +199,15 @@ def configure_square(problem: Problem, tensors: Tensors, side: int) -> Config:
 
 
 def _decode_tile(problem: Problem, tensors: Tensors) -> DecodeSizes:
-    if tensors.k.dtype not in HALF_DTYPES or required_gpu(problem.device).capability != 90:
+    gpu = required_gpu(problem.device)
+    if tensors.k.dtype not in HALF_DTYPES or gpu.capability != 90:
         return _DECODE
     alone = problem.sequences == 1 and not problem.batch_invariant
-    if problem.page_size is None:
-        return _HOPPER_DECODE_ALONE if alone else _HOPPER_DECODE
-    return _DECODE if alone else _HOPPER_DECODE_PAGED
+    if problem.page_size is not None:
+        return _DECODE if alone else _HOPPER_DECODE_PAGED
+    if not alone:
+        return _HOPPER_DECODE
+    return _H100_DECODE_ALONE if "H100" in gpu.name else _HOPPER_DECODE_ALONE
 
 
 def _precision() -> str:
