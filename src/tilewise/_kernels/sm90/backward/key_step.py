@@ -104,9 +104,7 @@ def take_step(
     weights, slope = weights_of(products, careful, fetched, rows, step, sweep.stream, rule, config)
     if behind is not None:
         pass_baton(HALF, config)
-    kept = 1.0
-    if rule.dropout is not None:
-        kept = where_kept(rule.dropout.keep_scale, weights, rule, rows, step.block, config)
+    kept = dropout_factors(weights, step, sweep, rule, config)
     if behind is not None and rule.dropout is None:
         # Here the wait lies in the shadow of a product. Just ahead of dQ it is 1 to 2% slower.
         await_full(alongside(sweep.exchange.ring, behind.ring))
@@ -149,6 +147,14 @@ def start_dq(of: Step, during: Step, sweep: Sweep, HALF: gl.constexpr) -> gl.bas
 @gluon.jit
 def of_head(rows: Rows, head: gl.tensor) -> Rows:
     return Rows(rows.sequence, head, rows.kv_head, rows.span, rows.band, rows.first, rows.factor)
+
+
+@gluon.jit
+def dropout_factors(like: gl.tensor, step: Step, sweep: Sweep, rule: Rule, config: gl.constexpr) -> gl.tensor:
+    kept = 1.0
+    if rule.dropout is not None:
+        kept = where_kept(rule.dropout.keep_scale, like, rule, of_head(sweep.rows, step.head), step.block, config)
+    return kept
 
 
 @gluon.jit

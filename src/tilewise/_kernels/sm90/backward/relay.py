@@ -25,7 +25,7 @@ from tilewise._kernels.gluon.rings import (
     release,
     slot_of,
 )
-from tilewise._kernels.gluon.scoring import fetch, times_slope, where_kept
+from tilewise._kernels.gluon.scoring import fetch, times_slope
 from tilewise._kernels.shared.rowwise import shuffle_columns, unshuffle_columns
 from tilewise._kernels.shared.rule import Rule
 from tilewise._kernels.shared.walks import cursor_at, upcoming_block
@@ -36,6 +36,7 @@ from tilewise._kernels.sm90.backward.key_step import (
     Step,
     Sweep,
     await_d_weights_less_delta,
+    dropout_factors,
     needs_care,
     of_head,
     weights_of,
@@ -114,7 +115,7 @@ def _add_to_dv(
     rows, relay, d_out = of_head(sweep.rows, step.head), alongside(relay, step.ring), as_matrix(current(step.ring))
     fetched = fetch(rule, rows, step.block, (), products.tile, config)
     weights, slope = weights_of(products.tile, products.careful, fetched, rows, step, sweep.stream, rule, config)
-    operand = as_operand(weights * _kept(weights, step, sweep, rule, config), dv[0], d_out.dtype)
+    operand = as_operand(weights * dropout_factors(weights, step, sweep, rule, config), dv[0], d_out.dtype)
     pending_dv = start_output(operand, d_out, dv)
     await_empty(relay)
     current(relay).store(shuffle_columns(times_slope(weights, slope, config)))
@@ -138,18 +139,11 @@ def _add_to_dk(
     sloped = unshuffle_columns(acquire(relay).load(shuffle_columns(like).type.layout))
     sloped = gl.convert_layout(sloped, like.type.layout, assert_trivial=True)
     release(relay)
-    d_weights = await_d_weights_less_delta(pending, _kept(like, step, sweep, rule, config), step, stream, config)
+    kept = dropout_factors(like, step, sweep, rule, config)
+    d_weights = await_d_weights_less_delta(pending, kept, step, stream, config)
     queries = as_matrix(stream.q_slots.index(ptx.pin_index(slot_of(step.ring))))
     operand = as_operand(sloped * d_weights, dk[0], queries.dtype)
     return await_gradient(start_output(operand, queries, dk), (operand,))
-
-
-@gluon.jit
-def _kept(like: gl.tensor, step: Step, sweep: Sweep, rule: Rule, config: gl.constexpr) -> gl.tensor:
-    kept = 1.0
-    if rule.dropout is not None:
-        kept = where_kept(rule.dropout.keep_scale, like, rule, of_head(sweep.rows, step.head), step.block, config)
-    return kept
 
 
 @gluon.jit
