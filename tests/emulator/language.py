@@ -135,6 +135,7 @@ STAND_INS = {
         reciprocal=lambda x: 1.0 / x,
         tanh=_on_values(np.tanh),
         zero_below=_on_values(lambda x, number, threshold: np.where(number < threshold, np.float32(0), x)),
+        hide_unless_set=_on_values(lambda scores, words, bits: np.where(words & bits, scores, np.float32(-np.inf))),
         round_codes=_on_values(narrow.round_codes),
         low_bytes=_on_values(lambda x: x.astype(np.uint8).view(narrow.E4M3)),
         rough_maximum=_on_values(np.fmax),

@@ -65,6 +65,35 @@ def zero_below(x: gl.tensor, number: gl.tensor, threshold: gl.tensor) -> gl.tens
     return gl.inline_asm_elementwise(PTX, "=f,f,r,r", [x, number, threshold], gl.float32, True, 1)
 
 
+@gluon.constexpr_function
+def _hiding_code(count: int) -> str:
+    # A lane's scores come in pairs, from its two rows in turn.
+    row_by_row = sorted(range(count), key=lambda index: index & 2)
+    choices = "".join(
+        f"and.b32 bit, ${2 * count + index}, ${3 * count + index}; setp.ne.b32 seen, bit, 0;"
+        f"selp.f32 ${index}, ${count + index}, 0fFF800000, seen;"
+        for index in row_by_row
+    )
+    return f"{{.reg .pred seen; .reg .b32 bit; {choices}}}"
+
+
+@gluon.constexpr_function
+def _hiding_operands(count: int) -> str:
+    return ",".join(["=&f"] * count + ["f"] * count + ["r"] * 2 * count)
+
+
+@gluon.jit
+def hide_unless_set(scores: gl.tensor, words: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    """The scores, or -inf where a word lacks that bit.
+
+    Given a word's tests in order, ptxas makes seven in one instruction, as it does for FlashAttention-4's masks. From
+    `where` it makes them one by one, and packs the results again.
+    """
+    COUNT: gl.constexpr = scores.shape[1] // 2
+    CODE: gl.constexpr = _hiding_code(COUNT)
+    return gl.inline_asm_elementwise(CODE, _hiding_operands(COUNT), [scores, words, bits], gl.float32, True, COUNT)
+
+
 @gluon.jit
 def pin(x: gl.tensor) -> gl.tensor:
     """Keeps the compiler from moving the arithmetic that made x past this point."""

@@ -174,11 +174,16 @@ def _positions(
 
 @gluon.jit
 def hide_unseen(scores: gl.tensor, fetched: Fetched, rule: Rule, rows: Rows, config: gl.constexpr) -> gl.tensor:
+    """A mask's bits cover the band too."""
     first_column = fetched.block.number * config.block_columns
     if rule.masks.bits is not None:
-        scores = _hide_by_bits(scores, fetched.bits[0])
+        scores = _hide_by_bits(scores, fetched.bits[0], config)
     else:
-        scores = _hide_outside_band(scores, rows, first_column, config)
+        # With one side to test, words gain half a percent and cost the hot loop two spills.
+        if config.tests_words and config.windowed:
+            scores = _hide_by_bits(scores, _bits_of_window(lane_sums_of(scores), rows, first_column), config)
+        else:
+            scores = _hide_outside_band(scores, rows, first_column, config)
         # The whole blocks of a list have passed the masks.
         if config.has_masks and (rule.masks.lists is None or fetched.block.masked):
             queries, keys = _positions(scores, rows, first_column, config, MASKED=True)
@@ -204,12 +209,34 @@ def _hide_outside_band(scores: gl.tensor, rows: Rows, first_column: gl.tensor, c
 
 
 @gluon.jit
-def _hide_by_bits(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
-    """The bits cover the band too. A lane's columns are its word's bits, in order."""
+def _bits_of_window(like: gl.tensor, rows: Rows, first_column: gl.tensor) -> gl.tensor:
+    """The keys that each query sees, as a word for each lane. `like` has the words' shape and layout."""
+    band, query = rows.band, rows.first + row_numbers(like)
+    first_of_lane = first_column + 2 * column_numbers(like)[None, :]
+    first, end = gl.maximum(first_seen(band, query), 0), gl.minimum(last_seen(band, query) + 1, band.columns)
+    return _bits_below(end[:, None] - first_of_lane) & ~_bits_below(first[:, None] - first_of_lane)
+
+
+@gluon.jit
+def _bits_below(column: gl.tensor) -> gl.tensor:
+    """Counted from its first, a lane's columns are 0, 1, 8, 9 and so on. Two shifts, since one by 32 is undefined."""
+    column = clamp(column, 0, 128)
+    even, odd = (column + 7) >> 3, (column + 6) >> 3
+    return (1 << even << odd) - 1
+
+
+@gluon.jit
+def _hide_by_bits(scores: gl.tensor, words: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """A lane's columns are its word's bits, in order."""
     words = gl.broadcast(words[:, None, :][:, :, :, None], by_lane(scores))[0].reshape(scores.shape)
     words = gl.convert_layout(words, scores.type.layout, assert_trivial=True)
     fixed, _ = split_columns(scores, 0)
-    return gl.where((words & (1 << (fixed >> 2 | fixed & 1))) != 0, scores, -INFINITY)
+    bits = 1 << (fixed >> 2 | fixed & 1)
+    if config.tests_words:
+        scores = ptx.hide_unless_set(scores, words, bits)
+    else:
+        scores = gl.where((words & bits) != 0, scores, -INFINITY)
+    return scores
 
 
 @gluon.jit

@@ -55,13 +55,15 @@ class Patch:
 class MaskTraits(Patch):
     """What a kernel knows of its Masks when it is compiled.
 
-    `has_masks` says that it must ask `passes_masks`. `kinds_align` says that a block's columns share their kind.
+    `has_masks` says that it must ask `passes_masks`. `kinds_align` says that a block's columns share their kind. A
+    kernel that `tests_words` tests a lane's bits together, and turns a window into bits too.
     """
 
     has_masks: bool = False
     mask_by_row: bool = False
     mask_function: Any = None
     kinds_align: bool = False
+    tests_words: bool = False
 
 
 def is_masked(tensors: Tensors) -> bool:

@@ -194,7 +194,8 @@ def short_config(problem: Problem, tensors: Tensors, masks: MaskTraits) -> Query
 
 
 def forward_config(problem: Problem, tensors: Tensors, sizes: QuerySizes, masks: MaskTraits) -> QueryConfig:
-    common = common_fields(problem, tensors, masks, 32)
+    # Words gain 3 to 6% under a sparse mask and 2% in a window. The backward and sm_80 kernels lose up to 2% by them.
+    common = common_fields(problem, tensors, masks, 32) | {"tests_words": True}
     qk_width, v_width = common["qk_width"], common["v_width"]
     qk_rows = 64 * sizes.groups * sizes.query_slots + sizes.keys * sizes.key_slots
     v_rows = 64 * sizes.groups + sizes.keys * sizes.value_slots
