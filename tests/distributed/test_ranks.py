@@ -31,7 +31,9 @@ def results(tmp_path_factory):
         folder = tmp_path_factory.mktemp("ranks")
         path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
         command = [sys.executable, "-m", "tests.distributed.worker", str(folder), *kind.split(), *sizes]
-        done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+        # CPU ranks are forked, which autograd refuses once it has started a thread for a GPU.
+        environment = os.environ | {"PYTHONPATH": path} | ({"CUDA_VISIBLE_DEVICES": ""} if "cpu" in kind else {})
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         return folder, done.stderr
 
     def load(world, name):
