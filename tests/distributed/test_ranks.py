@@ -1,20 +1,16 @@
 """Real processes give what one call over the whole sequence gives in float64."""
 
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.distributed.worker import CPU_CASES, EXTREME_CASES, GPU_CASES, extreme_inputs, same_document, whole_inputs
 from tests.support.tolerance import assert_within_tolerance
+from tests.support.workers import run_worker
 from tilewise._reference import reference_attention
 from tilewise._tools.judge import Judge
 
-ROOT = Path(__file__).parents[2]
 CPU_WORLDS = ["gloo cpu 2", "gloo cpu 4"]
 # NCCL refuses two ranks on one GPU. gloo allows it, with the tensors passing through host memory.
 GPU_WORLDS = ["nccl cuda 1", "gloo cuda 2"]
@@ -29,11 +25,8 @@ def results(tmp_path_factory):
         """Worlds that differ only in size share a launch, and so one import of torch."""
         sizes = [world.split()[2] for world in CPU_WORLDS + GPU_WORLDS if world.startswith(kind)]
         folder = tmp_path_factory.mktemp("ranks")
-        path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-m", "tests.distributed.worker", str(folder), *kind.split(), *sizes]
-        # CPU ranks are forked, which autograd refuses once it has started a thread for a GPU.
-        environment = os.environ | {"PYTHONPATH": path} | ({"CUDA_VISIBLE_DEVICES": ""} if "cpu" in kind else {})
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        backend, device = kind.split()
+        done = run_worker(["-m", "tests.distributed.worker", str(folder), backend, device, *sizes], device)
         return folder, done.stderr
 
     def load(world, name):

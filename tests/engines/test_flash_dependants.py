@@ -4,9 +4,6 @@ import ast
 import functools
 import importlib
 import importlib.util
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,8 +15,7 @@ from tests.compat.test_install import _import_state_restored  # noqa: F401
 from tests.engines.flash_cases import DOCUMENTS, LENGTH, UNPADDED, installed, whole_inputs
 from tests.engines.flash_ranks import CASES, RANKS
 from tests.engines.flash_worker import DIFFUSERS_BACKENDS, padding_mask
-
-ROOT = Path(__file__).parents[2]
+from tests.support.workers import run_worker
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +25,8 @@ def result(tmp_path_factory):
     @functools.cache
     def launch(device):
         folder = tmp_path_factory.mktemp("dependants")
-        path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
-        if device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        command = [sys.executable, "-m", "tests.engines.flash_worker", str(folder), device]
-        return folder, subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stderr
+        done = run_worker(["-m", "tests.engines.flash_worker", str(folder), device], device, HF_HUB_OFFLINE="1")
+        return folder, done.stderr
 
     def load(name, device, rank=0):
         if not installed(name.split()[0]):

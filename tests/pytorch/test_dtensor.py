@@ -2,14 +2,11 @@
 
 import functools
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.workers import run_worker
+
 # A new process takes seconds, so this one also shows which slow modules importing tilewise brings in.
 PROGRAM = """
 import runpy, sys, torch
@@ -26,12 +23,7 @@ def outcomes(tmp_path_factory):
     @functools.cache
     def launch(device):
         folder = tmp_path_factory.mktemp("ranks")
-        path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-        # CUDA does not survive a fork.
-        hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-        command = [sys.executable, "-c", PROGRAM, str(folder), device]
-        environment = os.environ | hidden | {"PYTHONPATH": path}
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        done = run_worker(["-c", PROGRAM, str(folder), device], device)
         return done, [json.loads(file.read_text()) for file in folder.glob("*.json")]
 
     return launch
